@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+# make demo PHOTO=my.jpg trains on your own picture.
+demo: $(VENV)/.demo
+	$(BIN)/python examples/upsample.py $(if $(PHOTO),"$(PHOTO)")
+
+# make test EXTRAS=peers also compares with PyTorch and ONNX Runtime.
+test: $(VENV)/.test $(EXTRAS:%=$(VENV)/.%)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# make bench ARGS="transposed --mode forward" times fewer rows.
+bench: $(VENV)/.peers
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# Each of these files records that one extra of pyproject.toml is installed.
+$(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

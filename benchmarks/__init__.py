@@ -1,0 +1,1 @@
+"""Benchmarks of jconv beside plain `jax.lax`, PyTorch and ONNX Runtime."""

@@ -1,0 +1,126 @@
+"""Time every workload on the device that JAX finds, and print the tables."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import jax_ops, report, workloads
+from benchmarks.timing import keep_freed_memory, race
+from benchmarks.workloads import Workload
+
+GPU_BATCH_FACTOR = 16
+
+
+def _agrees(actual: Any, expected: np.ndarray) -> bool:
+    values = (
+        actual.detach().float().cpu().numpy() if hasattr(actual, "detach") else np.asarray(actual)
+    )
+    if expected.dtype == np.int8:
+        return np.array_equal(values.astype(int) - 128 * (values.dtype == np.uint8), expected)
+    tolerance = 1e-4 if expected.dtype == np.float32 else 5e-2
+    values, expected = values.astype(np.float32), expected.astype(np.float32)
+    return bool(np.abs(values - expected).max() <= tolerance * np.abs(expected).max())
+
+
+def measure(row: Workload, mode: str, dtype: str, libraries: list[str]) -> report.Result:
+    arrays = [a.astype(jnp.dtype(dtype)) if a.dtype.kind == "f" else a for a in row.inputs()]
+    reference = jax_ops.with_jconv(row, last=False).function
+    cotangent = None
+    if mode == "training":
+        result = jax.eval_shape(reference, *arrays)
+        cotangent = (
+            np.random.default_rng(1).standard_normal(result.shape, np.float32).astype(result.dtype)
+        )
+    runs: dict[tuple[str, str], Callable[[], Any]] = {}
+    expected: list[np.ndarray] = []
+
+    def enter(library: str, layout: str, run: Callable[[], Any], wanted: list[np.ndarray]) -> None:
+        if all(map(_agrees, jax.tree.leaves(run()), wanted)):
+            runs[library, layout] = run
+        elif (library, row.group) != ("onnxruntime", "int8"):  # Some of its int8 kernels saturate.
+            raise SystemExit(f"{row.name}: {library} ({layout}) and jconv disagree in {mode}")
+
+    for library, build in [("jconv", jax_ops.with_jconv), ("lax", jax_ops.with_lax)]:
+        for layout in ("first", "last") if library in libraries else ():
+            form = build(row, layout == "last")
+            if cotangent is None:
+                run = jax_ops.compiled(form.function, form.arrange(arrays))
+            else:
+                step = jax_ops.training(form.function)
+                run = jax_ops.compiled(step, [form.data(cotangent), *form.arrange(arrays)])
+            expected = expected or [np.asarray(leaf) for leaf in jax.tree.leaves(run())]
+            wanted = [*map(form.data, expected[:2]), *map(form.weight, expected[2:])]
+            enter(library, layout, run, wanted)
+    on_cpu = jax.default_backend() == "cpu"
+    if "torch" in libraries:
+        from benchmarks import torch_ops
+
+        for layout, run in torch_ops.contestants(
+            row, arrays, cotangent, "cpu" if on_cpu else "cuda"
+        ):
+            enter("torch", layout, run, expected)
+    if "onnxruntime" in libraries and on_cpu and mode == "forward" and dtype == "float32":
+        from benchmarks import onnx_ops
+
+        for layout, run in onnx_ops.contestants(row, arrays):
+            enter("onnxruntime", layout, run, expected)
+    return report.Result(row, mode, race(runs))
+
+
+def main() -> None:
+    keep_freed_memory()
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("rows", nargs="*", help="names or groups of workloads.json (default: all)")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--mode", choices=["forward", "training"], help="default: both")
+    parser.add_argument("--skip", nargs="+", choices=["lax", *report.PEERS], default=[])
+    parser.add_argument(
+        "--batch-factor", type=int, help=f"default: 1, or {GPU_BATCH_FACTOR} on a GPU"
+    )
+    parser.add_argument("--json", type=Path, help="also write the times to this file")
+    args = parser.parse_args()
+
+    rows = workloads.load()
+    if unknown := set(args.rows) - {label for row in rows for label in (row.name, row.group)}:
+        parser.error(f"no such row or group: {', '.join(sorted(unknown))}")
+    device = jax.devices()[0]
+    if device.platform != "cpu" and args.dtype == "float32":
+        jax.config.update("jax_default_matmul_precision", "highest")
+    factor = args.batch_factor or (1 if device.platform == "cpu" else GPU_BATCH_FACTOR)
+    peers = [peer for peer in report.PEERS if peer not in args.skip and find_spec(peer)]
+    libraries = ["jconv", *({"lax"} - set(args.skip)), *peers]
+    jobs = [
+        (row.with_batch_times(factor), mode)
+        for row in rows
+        for mode in row.modes
+        if (not args.rows or {row.name, row.group} & set(args.rows)) and args.mode in (None, mode)
+    ]
+    results = []
+    for number, (row, mode) in enumerate(jobs, 1):
+        print(f"[{number}/{len(jobs)}] {row.name}, {mode}", file=sys.stderr, flush=True)
+        results.append(measure(row, mode, args.dtype, libraries))
+
+    versions = ", ".join(f"{name} {version(name)}" for name in ["jax", *peers])
+    print(f"{device.device_kind}, {args.dtype}, batches times {factor}; {versions}.")
+    print("Milliseconds. Two figures in a cell are for channels first and channels last.")
+    for mode in dict.fromkeys(result.mode for result in results):
+        print(f"\n{report.table(results, mode)}")
+    print(f"\n{report.summary(results)}")
+    if args.json:
+        records = [
+            [r.row.name, r.mode, [[*key, ms] for key, ms in r.times.items()]] for r in results
+        ]
+        args.json.write_text(json.dumps(records))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""Each workload that ONNX has an operator for, in ONNX Runtime on the CPU."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from onnx import helper, numpy_helper
+
+from benchmarks.workloads import OUT_ZERO, X_SCALE, X_ZERO, Workload
+
+Run = Callable[[], list[np.ndarray]]
+
+
+def _session(operator: str, x: np.ndarray, constants: list[Any], **attributes: Any) -> Run:
+    """Weights are constants of the graph, so the runtime packs them ahead of time."""
+    tensors = [numpy_helper.from_array(np.asarray(c), f"c{i}") for i, c in enumerate(constants)]
+    node = helper.make_node(operator, ["x", *(t.name for t in tensors)], ["y"], **attributes)
+    kind = helper.np_dtype_to_tensor_dtype(x.dtype)
+    ends = [
+        helper.make_tensor_value_info(*end) for end in [("x", kind, x.shape), ("y", kind, None)]
+    ]
+    graph = helper.make_graph([node], operator, ends[:1], ends[1:], tensors)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = os.cpu_count()
+    options.log_severity_level = 3
+    # Threads that spin between calls would take the cores from the next contestant.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return lambda: session.run(None, {"x": x})
+
+
+def contestants(row: Workload, arrays: list[np.ndarray]) -> Iterator[tuple[str, Run]]:
+    x, weights = arrays[0], arrays[1:]
+    window = {
+        "strides": row.per_axis("stride"),
+        "pads": row.per_axis("padding") * 2,
+        "dilations": row.per_axis("dilation"),
+    }
+    layer = {**window, "group": row.groups}
+    if row.op == "conv":
+        yield "first", _session("Conv", x, weights, **layer)
+    elif row.op == "conv_transpose":
+        extra = row.per_axis("output_padding")
+        yield "first", _session("ConvTranspose", x, weights, output_padding=extra, **layer)
+    elif row.op == "causal_conv1d":
+        yield "first", _session("Conv", x, weights, **{**layer, "pads": [row.kernel[0] - 1, 0]})
+    elif row.op == "fold":
+        yield "first", _session("Col2Im", x, [row.x[2:], row.kernel], **window)
+    elif row.op == "quant.conv":
+        weight_scale, out_scale = row.scales()
+        for dtype, shift in [("int8", 0), ("uint8", 128)]:
+            data, w, x_zero, w_zero, out_zero = (
+                (np.asarray(value, int) + shift).astype(dtype)
+                for value in (x, weights[0], X_ZERO, np.zeros_like(weight_scale), OUT_ZERO)
+            )
+            constants = [X_SCALE, x_zero, w, weight_scale, w_zero, out_scale, out_zero]
+            yield dtype, _session("QLinearConv", data, constants, **layer)

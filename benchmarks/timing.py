@@ -1,0 +1,36 @@
+"""Contestants take turns for three rounds, and the best round's median counts."""
+
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Hashable, Mapping
+from typing import TypeVar
+
+K = TypeVar("K", bound=Hashable)
+
+ROUNDS = 3
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**33)}
+
+
+def keep_freed_memory() -> None:
+    """Restart with glibc told to reuse large blocks. Otherwise page faults swamp large rows."""
+    if not _KEEP_FREED_MEMORY.keys() <= os.environ.keys():
+        os.execve(sys.executable, sys.orig_argv, {**_KEEP_FREED_MEMORY, **os.environ})
+
+
+def _median_seconds(run: Callable[[], object], turn_seconds: float) -> float:
+    times: list[float] = []
+    while sum(times) < turn_seconds or (len(times) < 4 and sum(times) < 3 * turn_seconds):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:] or times)  # The first call refills the caches.
+
+
+def race(runs: Mapping[K, Callable[[], object]], turn_seconds: float = 0.1) -> dict[K, float]:
+    """Milliseconds per call. Each function must wait for its own result."""
+    rounds = [[_median_seconds(run, turn_seconds) for run in runs.values()] for _ in range(ROUNDS)]
+    return {
+        key: 1e3 * min(times) for key, times in zip(runs, zip(*rounds, strict=True), strict=True)
+    }

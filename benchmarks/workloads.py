@@ -1,0 +1,70 @@
+"""The layers that are timed, and their inputs."""
+
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+DECODE_STEPS = 64
+# x's scale and zero point, and the result's zero point, in the int8 rows.
+X_SCALE, X_ZERO, OUT_ZERO = np.float32(0.02), 3, -5
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    group: str
+    op: str
+    x: list[int]  # For fold, the shape of the result.
+    weight: list[int] | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def rank(self) -> int:
+        return len(self.x) - 2
+
+    @property
+    def kernel(self) -> list[int]:
+        return self.options["kernel_size"] if self.weight is None else self.weight[2:]
+
+    @property
+    def groups(self) -> int:
+        return self.options.get("groups", 1)
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        inference_only = self.op in ("quant.conv", "causal_conv1d_update")
+        return ("forward",) if inference_only else ("forward", "training")
+
+    def per_axis(self, option: str) -> list[int]:
+        return [self.options.get(option, int(option in ("stride", "dilation")))] * self.rank
+
+    def with_batch_times(self, factor: int) -> "Workload":
+        return replace(self, x=[self.x[0] * factor, *self.x[1:]])
+
+    def scales(self) -> tuple[np.ndarray, np.float32]:
+        """For an int8 row: the weight's scale per channel, and one that spreads the result."""
+        assert self.weight is not None
+        per_channel = np.linspace(0.005, 0.01, self.weight[0], dtype=np.float32)
+        return per_channel, np.float32(0.02 * np.sqrt(np.prod(self.weight[1:])))
+
+    def inputs(self) -> list[np.ndarray]:
+        """The op's arrays, channels first and in PyTorch's weight layout."""
+        rng = np.random.default_rng(0)
+        shapes = [self.x] if self.weight is None else [self.x, self.weight]
+        if self.op == "quant.conv":
+            return [rng.integers(-127, 128, shape, np.int8) for shape in shapes]
+        if self.op == "fold":
+            padded = np.add(self.x[2:], 2 * self.options.get("padding", 0))
+            grid = (padded - self.kernel) // self.per_axis("stride") + 1
+            shapes = [[self.x[0], self.x[1] * np.prod(self.kernel), grid.prod()]]
+        if self.op == "causal_conv1d_update":
+            shapes[0] = [DECODE_STEPS, *self.x]
+        return [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def load() -> list[Workload]:
+    rows = json.loads(Path(__file__).with_name("workloads.json").read_text())
+    return [Workload(**row) for row in rows]

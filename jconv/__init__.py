@@ -1,0 +1,42 @@
+"""Fast convolutions for JAX, with PyTorch's and ONNX's numbers under the same names."""
+
+from jconv._activations import Clip, LeakyRelu
+from jconv._conv import (
+    conv,
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
+from jconv._explain import explain
+from jconv._gradients import (
+    conv_grad_bias,
+    conv_grad_input,
+    conv_grad_weight,
+    conv_transpose_grad_input,
+    conv_transpose_grad_weight,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Clip",
+    "LeakyRelu",
+    "conv",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_grad_bias",
+    "conv_grad_input",
+    "conv_grad_weight",
+    "conv_transpose",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "conv_transpose_grad_input",
+    "conv_transpose_grad_weight",
+    "explain",
+]

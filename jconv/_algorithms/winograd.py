@@ -1,0 +1,138 @@
+"""The "winograd" algorithm: Winograd's minimal filtering along the first spatial axis.
+
+Four outputs of a 3-tap filter take 6 products instead of 12. The products at one interpolation
+point form a smaller convolution, so all the points together are one grouped "matmul". A longer
+kernel is cut into pieces of four taps, which share the transformed image. Transforming a second
+axis would save more products, but costs XLA more in memory passes than it saves.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jconv._algorithms import matmul
+from jconv._algorithms.problem import Problem
+from jconv._algorithms.rewrites import run_in_other_layout, run_mirrored
+from jconv._arrays import permute, reordered, split_axis, total, zero_pad
+from jconv._geometry import ceil_div, with_item
+from jconv._windows import padded_image
+
+TILE_BYTES = 32 << 20
+TILE = 4  # Outputs per transform, and the most taps per piece.
+POINTS = (0, 1, -1, 2, -0.5, 0.5, -2)  # Mixing 2 with -1/2 rounds half as badly as 2 with -2.
+
+
+def declines(p: Problem) -> str | None:
+    g = p.geometry
+    if p.is_integer:
+        return "its sums are not exact"
+    if p.causal:
+        return "it mixes later samples into earlier results, which a causal op forbids"
+    if not g.unit_stride:
+        return f"it needs stride 1, not {g.stride}"
+    if g.kernel[0] < 2:
+        return "it needs at least 2 taps on the first spatial axis"
+    return None
+
+
+def run(p: Problem, a: Array, b: Array) -> Array:
+    if p.op == "scatter":
+        return run_mirrored(run, p, a, b)
+    if not p.geometry.channels_last:
+        return run_in_other_layout(run, p, a, b)
+    plan = _Transforms(p)
+    image, b = plan.image(a.astype(p.sum_dtype)), b.astype(p.sum_dtype)
+    if p.op == "gather":
+        return plan.grid_back(matmul.multiply(plan.inner, image, plan.weight(b), TILE_BYTES))
+    return plan.weight_back(matmul.multiply(plan.inner, image, plan.grid(b), TILE_BYTES))
+
+
+@functools.cache
+def _matrices(taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Toom-Cook matrices with one row per point, for the image, the weight and the grid."""
+    count = TILE + taps - 1
+
+    def evaluate(terms: int) -> np.ndarray:
+        at_infinity = np.eye(terms)[-1]
+        return np.vstack([np.vander(POINTS[: count - 1], terms, increasing=True), at_infinity])
+
+    image = np.linalg.inv(evaluate(count)).T
+    # Moving each row's scale to the weight leaves the image's coefficients exact in binary.
+    scale = np.array([[row[np.abs(row) > 1e-9][-1]] for row in image])
+    return np.round(image / scale, 9), evaluate(taps) * scale, evaluate(TILE)
+
+
+class _Transforms:
+    """Moves channels-last arrays to and from the interpolation points, which become outer groups.
+
+    With dilation d the axis is read as (tile, cell of the tile, d), so the d interleaved
+    sequences stay neighbours in memory and form a new spatial axis with one tap.
+    """
+
+    def __init__(self, p: Problem) -> None:
+        g = self.geometry = p.geometry
+        self.dtype = p.sum_dtype
+        self.taps = min(g.kernel[0], TILE)
+        self.pieces = ceil_div(g.kernel[0], TILE)
+        self.points = TILE + self.taps - 1
+        self.dilation = g.dilation[0]
+        self.tiles = ceil_div(g.grid[0], TILE * self.dilation)
+        self.for_image, self.for_weight, self.for_grid = _matrices(self.taps)
+        size = (self.tiles + self.pieces - 1, self.dilation, *g.covered[1:])
+        inner = replace(
+            g,
+            size=size,
+            grid=(self.tiles, self.dilation, *g.grid[1:]),
+            kernel=(self.pieces, 1, *g.kernel[1:]),
+            stride=(1, *g.stride),
+            dilation=(1, 1, *g.dilation[1:]),
+            padding=((0, 0),) * len(size),
+            groups=self.points * g.groups,
+        )
+        self.inner = replace(p, geometry=inner, dtype=self.dtype, taps_last=False)
+
+    def image(self, x: Array) -> Array:
+        count = self.inner.geometry.size[0]
+        lengths = with_item(self.geometry.covered, 0, (count + 1) * TILE * self.dilation)
+        x = self._tiled(padded_image(self.geometry, x, lengths))
+        cells = [x[:, i // TILE : i // TILE + count, i % TILE] for i in range(self.points)]
+        return self._to_points(self.for_image, cells)
+
+    def grid(self, y: Array) -> Array:
+        y = self._tiled(zero_pad(y, 1, [(0, self.tiles * TILE * self.dilation - y.shape[1])]))
+        return self._to_points(self.for_grid, jnp.unstack(y, axis=2))
+
+    def grid_back(self, y: Array) -> Array:
+        points = jnp.unstack(split_axis(y, y.ndim - 1, self.points), axis=-2)
+        y = lax.collapse(self._combine(self.for_grid.T, points, 2), 1, 4)
+        return y[:, : self.geometry.grid[0]]
+
+    def weight(self, w: Array) -> Array:
+        w = zero_pad(reordered(w, "OIK", "KIO"), 0, [(0, self.pieces * self.taps - w.shape[2])])
+        taps = jnp.unstack(split_axis(w, 0, self.pieces)[:, :, None], axis=1)
+        return lax.collapse(permute(self._combine(self.for_weight, taps, 0), "PKIO", "POIK"), 0, 2)
+
+    def weight_back(self, w: Array) -> Array:
+        points = jnp.unstack(split_axis(w, 0, self.points))
+        w = lax.collapse(self._combine(self.for_weight.T, points, 3), 2, 5)
+        return w[:, :, : self.geometry.kernel[0]]
+
+    def _tiled(self, data: Array) -> Array:
+        return split_axis(split_axis(data, 1, data.shape[1] // (TILE * self.dilation)), 2, TILE)
+
+    def _to_points(self, matrix: np.ndarray, cells: Sequence[Array]) -> Array:
+        axis = cells[0].ndim - 1
+        return lax.collapse(self._combine(matrix, cells, axis), axis)
+
+    def _combine(self, matrix: np.ndarray, parts: Sequence[Array], axis: int) -> Array:
+        """Multiply the stacked `parts` by `matrix`, whose rows become a new axis."""
+        shape = with_item((1,) * (parts[0].ndim + 1), axis, len(matrix))
+        columns = matrix.T.astype(self.dtype)
+        return total(
+            column.reshape(shape) * jnp.expand_dims(part, axis)
+            for column, part in zip(columns, parts, strict=True)
+        )

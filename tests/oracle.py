@@ -1,0 +1,102 @@
+"""Plain loops over the definitions, in float64 or int64. Nothing here comes from jconv.
+
+Arrays are channels first, weights are in PyTorch's layouts, and options have one entry per axis.
+"""
+
+import numpy as np
+
+
+def wide(array):
+    array = np.asarray(array)
+    return array.astype(
+        {"c": np.complex128, "i": np.int64, "u": np.int64}.get(array.dtype.kind, float)
+    )
+
+
+def source(position, size, before, after, mode):
+    """The cell that a position of the padded axis shows, or None for a zero."""
+    first, end = max(-before, 0), size - max(-after, 0)
+    cell = position - before
+    if first <= cell < end:
+        return cell
+    if mode == "zeros":
+        return None
+    if mode == "replicate" or end - first == 1:
+        return min(max(cell, first), end - 1)
+    if mode == "circular":
+        return first + (cell - first) % (end - first)
+    while not first <= cell < end:
+        cell = 2 * first - cell if cell < first else 2 * (end - 1) - cell
+    return cell
+
+
+def links(size, grid, kernel, stride, padding, dilation, mode):
+    """Every (window, tap, cell) in which the tap of the window reads the cell."""
+    for window in np.ndindex(*grid):
+        for tap in np.ndindex(*kernel):
+            cell = tuple(
+                source(window[a] * stride[a] + tap[a] * dilation[a], size[a], *padding[a], mode)
+                for a in range(len(size))
+            )
+            if None not in cell:
+                yield window, tap, cell
+
+
+def grid_of(size, kernel, stride, padding, dilation):
+    return tuple(
+        (size[a] + sum(padding[a]) - dilation[a] * (kernel[a] - 1) - 1) // stride[a] + 1
+        for a in range(len(size))
+    )
+
+
+def _blocks(w, groups):
+    outputs, inputs = w.shape[0] // groups, w.shape[1]
+    return [
+        (slice(g * outputs, (g + 1) * outputs), slice(g * inputs, (g + 1) * inputs))
+        for g in range(groups)
+    ]
+
+
+def conv(x, w, stride, padding, dilation, groups=1, padding_mode="zeros"):
+    x, w = wide(x), wide(w)
+    grid = grid_of(x.shape[2:], w.shape[2:], stride, padding, dilation)
+    y = np.zeros((len(x), len(w), *grid), np.result_type(x, w))
+    for at, tap, cell in links(
+        x.shape[2:], grid, w.shape[2:], stride, padding, dilation, padding_mode
+    ):
+        for o, i in _blocks(w, groups):
+            y[:, o, *at] += x[:, i, *cell] @ w[o, :, *tap].T
+    return y
+
+
+def scatter(y, w, size, stride, padding, dilation, groups=1, padding_mode="zeros"):
+    y, w = wide(y), wide(w)
+    x = np.zeros((len(y), w.shape[1] * groups, *size), np.result_type(y, w))
+    for at, tap, cell in links(
+        size, y.shape[2:], w.shape[2:], stride, padding, dilation, padding_mode
+    ):
+        for o, i in _blocks(w, groups):
+            x[:, i, *cell] += y[:, o, *at] @ w[o, :, *tap]
+    return x
+
+
+def correlate(x, y, kernel, stride, padding, dilation, groups=1, padding_mode="zeros"):
+    x, y = wide(x), wide(y)
+    w = np.zeros((y.shape[1], x.shape[1] // groups, *kernel), np.result_type(x, y))
+    for at, tap, cell in links(
+        x.shape[2:], y.shape[2:], kernel, stride, padding, dilation, padding_mode
+    ):
+        for o, i in _blocks(w, groups):
+            w[o, :, *tap] += y[:, o, *at].T @ x[:, i, *cell]
+    return w
+
+
+def conv_transpose(
+    x, w, stride, padding, dilation, groups=1, padding_mode="zeros", output_padding=None
+):
+    extra = output_padding or [0] * len(stride)
+    size = tuple(
+        (n - 1) * stride[a] + dilation[a] * (w.shape[2 + a] - 1) + 1 - sum(padding[a]) + extra[a]
+        for a, n in enumerate(x.shape[2:])
+    )
+    return scatter(x, w, size, stride, padding, dilation, groups, padding_mode)

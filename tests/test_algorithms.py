@@ -1,0 +1,143 @@
+"""The suite that every algorithm must pass, forced by name."""
+
+import jax
+import numpy as np
+import oracle
+import pytest
+from cases import ALGORITHMS, Case, assert_close, normal, random_case, reorder_weight, to_layout
+
+import jconv
+from jconv._algorithms import matmul, winograd
+
+every_algorithm = pytest.mark.parametrize("algorithm", [*ALGORITHMS, None])
+
+
+def check_all_three_ops(case, algorithm):
+    last, layout = case.channels_last, case.weight_layout
+    options = {**case.options, "channels_last": last, "weight_layout": layout}
+
+    @jax.jit
+    def run(x, w, dy):
+        y, pullback = jax.vjp(lambda x, w: jconv.conv(x, w, algorithm=algorithm, **options), x, w)
+        return y, *pullback(dy)
+
+    y, dx, dw = run(
+        to_layout(case.x, last), reorder_weight(case.w, "OIK", layout), to_layout(case.y, last)
+    )
+    assert_close(y, to_layout(oracle.conv(case.x, case.w, **case.options), last))
+    assert_close(dx, to_layout(oracle.scatter(case.y, case.w, case.size, **case.options), last))
+    expected = oracle.correlate(case.x, case.y, case.kernel, **case.options)
+    assert_close(dw, reorder_weight(expected, "OIK", layout))
+
+
+def layer(rng, x, w, stride=1, padding=0, dilation=1, groups=1, last=False, layout="OIK"):
+    rank = len(x) - 2
+    window = {
+        "stride": (stride,) * rank,
+        "padding": (padding if isinstance(padding, tuple) else (padding, padding),) * rank,
+        "dilation": (dilation,) * rank,
+    }
+    y = normal(rng, x[0], w[0], *oracle.grid_of(x[2:], w[2:], **window))
+    return Case(normal(rng, *x), normal(rng, *w), y, {**window, "groups": groups}, (), last, layout)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("seed", range(24))
+def test_random_geometries(algorithm, seed):
+    check_all_three_ops(random_case(seed, unit_stride=algorithm == "winograd"), algorithm)
+
+
+HARD_LAYERS = {
+    "kernel below stride": {"x": (2, 2, 9, 8), "w": (3, 2, 2, 1), "stride": 3},
+    "common factor": {"x": (2, 4, 23), "w": (6, 2, 3), "stride": 4, "dilation": 2, "groups": 2},
+    "patchify": {"x": (2, 3, 9, 8), "w": (4, 3, 4, 4), "stride": 4, "last": True},
+    "reads only padding": {"x": (1, 2, 2), "w": (2, 2, 1), "stride": 9, "padding": 3},
+    "crops everything": {"x": (1, 2, 3), "w": (2, 2, 2), "stride": 2, "padding": (-4, 6)},
+    "long kernel": {"x": (1, 2, 140), "w": (2, 1, 101), "padding": 3, "groups": 2},
+    "long strided kernel": {"x": (1, 1, 400), "w": (2, 1, 203), "stride": 2, "last": True},
+    "wide kernel": {"x": (1, 2, 12, 11), "w": (2, 1, 11, 9), "padding": 1, "groups": 2},
+    "few windows": {
+        "x": (1, 8, 3, 3),
+        "w": (12, 8, 2, 2),
+        "stride": 2,
+        "padding": 1,
+        "layout": "KIO",
+    },
+}
+
+
+@pytest.mark.parametrize("algorithm", ["lax", "matmul", "direct"])
+@pytest.mark.parametrize("name", HARD_LAYERS)
+def test_hard_layers(rng, algorithm, name):
+    check_all_three_ops(layer(rng, **HARD_LAYERS[name]), algorithm)
+
+
+@pytest.fixture
+def tiny_tiles(monkeypatch):
+    for name in ("WINDOW_TILE_BYTES", "OVERLAP_TILE_BYTES", "MIN_TILE_POSITIONS"):
+        monkeypatch.setattr(matmul, name, 8)
+    monkeypatch.setattr(winograd, "TILE_BYTES", 8)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.usefixtures("tiny_tiles")
+@pytest.mark.parametrize("algorithm", ["matmul", "winograd"])
+def test_tiles(algorithm):
+    for seed in range(100, 109):
+        check_all_three_ops(random_case(seed, unit_stride=algorithm == "winograd"), algorithm)
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"x": (2, 64, 22, 21), "w": (64, 64, 3, 3), "padding": 1},
+        {"x": (1, 64, 700), "w": (64, 64, 7), "padding": 9, "dilation": 3},
+        {"x": (2, 3, 40, 40), "w": (32, 3, 7, 7), "stride": 2, "padding": 3},
+        {"x": (2, 32, 14, 14), "w": (32, 8, 3, 3), "padding": 1, "groups": 4},
+        {"x": (2, 48, 9, 9), "w": (48, 1, 5, 5), "stride": 2, "padding": 2, "groups": 48},
+        {"x": (1, 96, 60), "w": (96, 48, 64), "padding": 32, "groups": 2},
+    ],
+)
+def test_automatic_choice_on_realistic_layers(rng, shapes, last):
+    check_all_three_ops(layer(rng, **shapes, last=last), None)
+
+
+@every_algorithm
+def test_empty_batch(rng, algorithm):
+    x, w = np.zeros((0, 2, 5), np.float32), normal(rng, 2, 2, 3)
+    for op, length in [(jconv.conv, 3), (jconv.conv_transpose, 7)]:
+        y, pullback = jax.vjp(lambda w, op=op: op(x, w, algorithm=algorithm), w)
+        assert y.shape == (0, 2, length)
+        np.testing.assert_array_equal(pullback(y)[0], np.zeros_like(w))
+
+
+@every_algorithm
+def test_adjoint_identity(algorithm):
+    case = random_case(7, unit_stride=algorithm == "winograd")
+    x, w, y, options = case.x, case.w, case.y, {**case.options, "algorithm": algorithm}
+    forward = np.vdot(jconv.conv(x, w, **options), y)
+    assert_close(np.vdot(jconv.conv_grad_input(y, w, case.size, **options), x), forward, 1e-4)
+    assert_close(np.vdot(jconv.conv_grad_weight(x, y, case.kernel, **options), w), forward, 1e-4)
+
+
+@every_algorithm
+@pytest.mark.parametrize("op", [jconv.conv, jconv.conv_transpose])
+def test_non_finite_values_stay_in_their_example_and_group(rng, algorithm, op):
+    x, w = normal(rng, 2, 4, 9), normal(rng, 4, 2, 3)
+    x[0, 0, 8] = np.nan
+    y = np.array(op(x, w, padding=1, groups=2, algorithm=algorithm))
+    assert np.isnan(y[0, :2, 8]).all()
+    assert np.isfinite(y[1]).all() and np.isfinite(y[0, 2:]).all()
+
+
+@pytest.mark.parametrize("algorithm", ["lax", "matmul", "direct", None])
+@pytest.mark.parametrize(("op", "stride"), [(jconv.conv, 1), (jconv.conv_transpose, 2)])
+def test_non_finite_values_never_flow_back_in_time(rng, algorithm, op, stride):
+    channels = 64 if algorithm is None else 2
+    x, w = normal(rng, 1, channels, 1000), normal(rng, channels, channels, 3)
+    x[..., 10] = np.inf
+    y = np.array(op(x, w, stride=stride, padding="causal", algorithm=algorithm))
+    assert np.isfinite(y[..., : 10 * stride]).all() and not np.isfinite(y[..., 10 * stride]).any()

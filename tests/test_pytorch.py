@@ -1,0 +1,63 @@
+"""The same call gives PyTorch's numbers."""
+
+import jax
+import numpy as np
+import pytest
+from cases import assert_close, normal, random_case
+
+import jconv
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+
+
+def check_values_and_gradients(ours, theirs, *arrays):
+    tensors = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]
+    expected = theirs(*tensors)
+    dy = normal(np.random.default_rng(1), *expected.shape)
+    gradients = torch.autograd.grad(expected, tensors, torch.tensor(dy).double())
+
+    @jax.jit
+    def run(*arrays):
+        y, pullback = jax.vjp(ours, *arrays)
+        return [y, *pullback(dy)]
+
+    assert_close(run(*arrays), [tensor.detach().numpy() for tensor in (expected, *gradients)])
+
+
+@pytest.mark.parametrize("seed", range(300, 309))
+def test_convolutions_take_the_same_positional_arguments(rng, seed):
+    case = random_case(seed, min_padding=0)
+    stride, dilation, groups = (case.options[name] for name in ("stride", "dilation", "groups"))
+    name = f"conv{len(stride)}d"
+    padding = [max(pair) for pair in case.options["padding"]]
+    check_values_and_gradients(
+        *(
+            lambda *arrays, op=getattr(module, name): op(*arrays, stride, padding, dilation, groups)
+            for module in (jconv, F)
+        ),
+        *(case.x, case.w, normal(rng, len(case.w))),
+    )
+    name = f"conv_transpose{len(stride)}d"
+    options = (
+        stride,
+        [min(pair) for pair in case.options["padding"]],
+        case.output_padding,
+        groups,
+        dilation,
+    )
+    check_values_and_gradients(
+        *(lambda *arrays, op=getattr(module, name): op(*arrays, *options) for module in (jconv, F)),
+        *(case.y, case.w, normal(rng, case.x.shape[1])),
+    )
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+def test_same_padding_in_each_mode(rng, mode):
+    module = torch.nn.Conv2d(2, 3, (4, 3), padding="same", padding_mode=mode, bias=False)
+    check_values_and_gradients(
+        lambda x, w: jconv.conv2d(x, w, padding="same", padding_mode=mode),
+        lambda x, w: torch.func.functional_call(module, {"weight": w}, x),
+        normal(rng, 2, 2, 6, 5),
+        normal(rng, 3, 2, 4, 3),
+    )
