@@ -19,12 +19,20 @@ from jconv._gradients import (
     conv_transpose_grad_input,
     conv_transpose_grad_weight,
 )
+from jconv._padding import pad, pad_grad
+from jconv._patches import fold, unfold
+from jconv._streaming import causal_conv1d, causal_conv1d_update
+from jconv._streaming_transposed import causal_conv_transpose1d, causal_conv_transpose1d_update
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Clip",
     "LeakyRelu",
+    "causal_conv1d",
+    "causal_conv1d_update",
+    "causal_conv_transpose1d",
+    "causal_conv_transpose1d_update",
     "conv",
     "conv1d",
     "conv2d",
@@ -39,4 +47,8 @@ __all__ = [
     "conv_transpose_grad_input",
     "conv_transpose_grad_weight",
     "explain",
+    "fold",
+    "pad",
+    "pad_grad",
+    "unfold",
 ]

@@ -96,7 +96,7 @@ def read_padding(padding: Any, rank: int) -> str | Pairs:
     return pairs
 
 
-def _unplaced(kernel: Ints, stride: Any, dilation: Any, channels_last: Any) -> Geometry:
+def read_window(kernel: Ints, stride: Any, dilation: Any, channels_last: Any) -> Geometry:
     """A window that has no image yet."""
     rank = len(kernel)
     return Geometry(
@@ -113,7 +113,7 @@ def _unplaced(kernel: Ints, stride: Any, dilation: Any, channels_last: Any) -> G
 def sliding(stride: Any, padding: Any, dilation: Any, channels_last: Any) -> Placement:
     """Places the windows of a convolution, or of unfold."""
     return lambda size, kernel: _slide(
-        _unplaced(kernel, stride, dilation, channels_last), size, padding
+        read_window(kernel, stride, dilation, channels_last), size, padding
     )
 
 
@@ -127,7 +127,7 @@ def stamping(
 ) -> Placement:
     """Places the windows of a transposed convolution."""
     return lambda grid, kernel: _stamp(
-        _unplaced(kernel, stride, dilation, channels_last),
+        read_window(kernel, stride, dilation, channels_last),
         grid,
         padding,
         output_padding,

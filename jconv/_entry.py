@@ -17,11 +17,14 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def public_op(*arrays: str, replicated: bool = False) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def public_op(
+    *arrays: str, replicated: bool = False, check: Callable[[dict[str, Any]], None] | None = None
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Compile a function whose parameters named in `arrays` are traced, and the others static.
 
-    Its checks then run once per signature, not once per call. On a mesh with explicit axes, the
-    results are sharded like the first array, or else `replicated`.
+    Its checks then run once per signature, not once per call. Only `check` sees the values of
+    concrete arrays, and may convert them. On a mesh with explicit axes, the results are sharded
+    like the first array, or else `replicated`.
     """
 
     def decorate(body: Callable[P, R]) -> Callable[P, R]:
@@ -41,7 +44,10 @@ def public_op(*arrays: str, replicated: bool = False) -> Callable[[Callable[P, R
             given = dict(zip(positional, args, strict=False), **kwargs)
             if len(given) < len(args) + len(kwargs):
                 signature.bind(*args, **kwargs)  # Raises Python's own error.
-            operands = {name: _operand(name, given.pop(name)) for name in arrays if name in given}
+            given |= {name: _operand(name, given[name]) for name in arrays if name in given}
+            if check is not None:
+                check(given)
+            operands = {name: given.pop(name) for name in arrays if name in given}
             own: Any = given.get("activation")
             if is_callers_function(own):
                 given["activation"] = deferred
@@ -61,14 +67,19 @@ def public_op(*arrays: str, replicated: bool = False) -> Callable[[Callable[P, R
 
 
 def _operand(name: str, value: Any) -> Any:
-    if value is None or isinstance(value, Array | np.ndarray | int | float | complex):
+    if value is None or isinstance(value, Array | np.ndarray | np.generic | int | float | complex):
         return value
-    if not isinstance(value, list | tuple) and not jax.tree_util.all_leaves([value]):
+    if type(value) not in (list, tuple) and not jax.tree_util.all_leaves([value]):
         return value  # A pytree, such as a QArray.
     try:
         return jax.numpy.asarray(value)
     except (TypeError, ValueError):
         raise BadTypeError(f"{name} must be an array, not {type(value).__name__}.") from None
+
+
+def concrete(value: Any) -> np.ndarray | None:
+    """An argument's values, unless it is absent or traced."""
+    return None if value is None or isinstance(value, jax.core.Tracer) else np.asarray(value)
 
 
 def frozen(name: str, value: Any) -> Any:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -134,8 +133,8 @@ class Layer:
         )
         if op != "scatter":
             a = apply_mode(g, a, self.mode)
-        here = replace(call, platform=jax.default_backend())
-        _algorithms.select(here.problem(op, a.shape, b.shape, a.dtype), self.algorithm)
+        if self.algorithm is not None:  # A refusal should come now, not when lowering.
+            _algorithms.select(call.problem(op, a.shape, b.shape, a.dtype), self.algorithm)
         result = OPS[op](call, a, b)
         return undo_mode(g, result, self.mode).astype(dtype) if adds_borders else result
 

@@ -46,8 +46,12 @@ def read_layout(layout: Any) -> str:
     )
 
 
+def weight_array(weight: Any) -> Array:
+    return as_array("weight", weight)
+
+
 def read_weight(weight: Any, layout: str, transposed: bool) -> Array:
-    weight = as_array("weight", weight)
+    weight = weight_array(weight)
     if not 3 <= weight.ndim <= 5 or 0 in weight.shape:
         raise BadValueError(
             f"weight has shape {weight.shape}, but it needs two channel axes and 1 to 3 kernel "

@@ -100,3 +100,38 @@ def conv_transpose(
         for a, n in enumerate(x.shape[2:])
     )
     return scatter(x, w, size, stride, padding, dilation, groups, padding_mode)
+
+
+def unfold(x, kernel, stride, padding, dilation, padding_mode="zeros"):
+    """In the grid form, and in x's own dtype."""
+    grid = grid_of(x.shape[2:], kernel, stride, padding, dilation)
+    columns = np.zeros((*x.shape[:2], *kernel, *grid), x.dtype)
+    for at, tap, cell in links(x.shape[2:], grid, kernel, stride, padding, dilation, padding_mode):
+        columns[:, :, *tap, *at] = x[:, :, *cell]
+    return columns.reshape(len(x), x.shape[1] * np.prod(kernel), *grid)
+
+
+def fold(columns, size, kernel, stride, padding, dilation, padding_mode="zeros"):
+    grid = columns.shape[2:]
+    columns = wide(columns).reshape(len(columns), -1, *kernel, *grid)
+    x = np.zeros((*columns.shape[:2], *size), columns.dtype)
+    for at, tap, cell in links(size, grid, kernel, stride, padding, dilation, padding_mode):
+        x[:, :, *cell] += columns[:, :, *tap, *at]
+    return x
+
+
+def segmented_step(x, state, w, dilation, groups, ids, state_ids, lengths):
+    """One chunk of a causal convolution, a sample at a time: the output and the new state."""
+    x, y, kept = wide(x), np.zeros((len(x), len(w), x.shape[2])), wide(state).copy()
+    for row in range(len(x)):
+        past, current = wide(state[row]), state_ids[row]
+        for t in range(x.shape[2]):
+            if ids[row, t] != current:
+                past, current = np.zeros_like(past), ids[row, t]
+            window = np.concatenate([past, x[row, :, t : t + 1]], axis=1)
+            past = window[:, 1:]
+            if current >= 0:
+                y[row, :, t] = conv(window[None], w, [1], [(0, 0)], [dilation], groups)[0, :, 0]
+                if t < lengths[row]:
+                    kept[row] = past
+    return y, kept

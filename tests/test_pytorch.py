@@ -61,3 +61,25 @@ def test_same_padding_in_each_mode(rng, mode):
         normal(rng, 2, 2, 6, 5),
         normal(rng, 3, 2, 4, 3),
     )
+
+
+@pytest.mark.parametrize("window", [(3, 1, 1, 1), ((2, 3), (2, 1), (0, 2), (3, 2))])
+def test_unfold_and_fold(rng, window):
+    x = normal(rng, 2, 3, 7, 8)
+    check_values_and_gradients(
+        lambda x: jconv.unfold(x, *window), lambda x: F.unfold(x, *window), x
+    )
+    check_values_and_gradients(
+        lambda columns: jconv.fold(columns, (7, 8), *window),
+        lambda columns: F.fold(columns, (7, 8), *window),
+        normal(rng, *jconv.unfold(x, *window).shape),
+    )
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
+def test_pad(rng, mode):
+    check_values_and_gradients(
+        lambda x: jconv.pad(x, [(3, 0), (1, 2)], mode),
+        lambda x: F.pad(x, (1, 2, 3, 0), mode),
+        normal(rng, 2, 3, 4, 5),
+    )
