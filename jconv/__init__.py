@@ -1,5 +1,6 @@
 """Fast convolutions for JAX, with PyTorch's and ONNX's numbers under the same names."""
 
+from jconv import quant
 from jconv._activations import Clip, LeakyRelu
 from jconv._conv import (
     conv,
@@ -50,5 +51,6 @@ __all__ = [
     "fold",
     "pad",
     "pad_grad",
+    "quant",
     "unfold",
 ]

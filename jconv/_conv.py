@@ -13,6 +13,7 @@ from jconv._activations import Activation
 from jconv._arguments import Int, Padding, PerAxis, Placement, sliding, stamping
 from jconv._entry import public_op
 from jconv._errors import BadValueError, names_errors
+from jconv._qarray import QArray
 from jconv._layer import Epilogue, Layer
 
 P = ParamSpec("P")
@@ -21,7 +22,7 @@ P = ParamSpec("P")
 @public_op("x", "weight", "bias")
 def conv(
     x: ArrayLike,
-    weight: ArrayLike,
+    weight: ArrayLike | QArray,
     bias: ArrayLike | None = None,
     stride: PerAxis = 1,
     padding: Padding = 0,
@@ -69,7 +70,7 @@ def conv(
 @public_op("x", "weight", "bias")
 def conv_transpose(
     x: ArrayLike,
-    weight: ArrayLike,
+    weight: ArrayLike | QArray,
     bias: ArrayLike | None = None,
     stride: PerAxis = 1,
     padding: Padding = 0,

@@ -122,7 +122,7 @@ class Geometry:
     def first_spatial_axis(self) -> int:
         return 1 if self.channels_last else 2
 
-    def shape(self, batch: int, channels: int, spatial: Ints) -> Ints:
+    def shape(self, batch: Any, channels: Any, spatial: tuple[Any, ...]) -> tuple[Any, ...]:
         return (batch, *spatial, channels) if self.channels_last else (batch, channels, *spatial)
 
     def padding_to(self, lengths: Ints) -> Pairs:

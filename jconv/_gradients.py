@@ -24,6 +24,7 @@ from jconv._arrays import accumulation_dtype, permute
 from jconv._entry import public_op
 from jconv._errors import BadValueError
 from jconv._geometry import Geometry
+from jconv._qarray import QArray
 from jconv._layer import Layer
 from jconv._operands import (
     as_array,
@@ -38,7 +39,7 @@ from jconv._operands import (
 @public_op("dy", "weight")
 def conv_grad_input(
     dy: ArrayLike,
-    weight: ArrayLike,
+    weight: ArrayLike | QArray,
     input_size: PerAxis,
     *,
     stride: PerAxis = 1,
@@ -98,7 +99,7 @@ def conv_grad_weight(
 @public_op("dy", "weight")
 def conv_transpose_grad_input(
     dy: ArrayLike,
-    weight: ArrayLike,
+    weight: ArrayLike | QArray,
     input_size: PerAxis,
     *,
     stride: PerAxis = 1,
@@ -181,7 +182,7 @@ def _input_gradient(
     layer.check_channels("dy", dy, w, is_input=False)
     geometry = place(per_axis("input_size", input_size, w.ndim - 2), w.shape[2:])
     _check_output_size(layer, geometry, dy)
-    common, dtype = result_dtype(out_dtype, dy=dy, weight=w)
+    common, dtype = result_dtype(out_dtype, dy=dy, weight=weight)
     return layer.run(
         "gather" if layer.transposed else "scatter",
         geometry,

@@ -148,9 +148,8 @@ class Epilogue:
     def __init__(
         self, x: Any, weight: Any, bias: Any, activation: Activation, out_dtype: Any
     ) -> None:
-        self.bias = None if bias is None else as_array("bias", bias)
-        arrays = {"x": as_array("x", x), "weight": as_array("weight", weight), "bias": self.bias}
-        self.operand_dtype, self.dtype = result_dtype(out_dtype, **arrays)
+        self.operand_dtype, self.dtype = result_dtype(out_dtype, x=x, weight=weight, bias=bias)
+        self.bias = bias
         self.activation = read_activation(activation, self.operand_dtype)
         self.sum_dtype = accumulation_dtype(common_dtype(self.operand_dtype, self.dtype))
 

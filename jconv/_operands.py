@@ -15,6 +15,7 @@ from jconv._arguments import read_name
 from jconv._arrays import axes_of, common_dtype, permute
 from jconv._errors import BadTypeError, BadValueError
 from jconv._geometry import Geometry, Ints
+from jconv._qarray import QArray
 
 _LAYOUTS = ["".join(order) for order in itertools.permutations("OIK")]
 _PRECISIONS = {
@@ -26,6 +27,8 @@ _PRECISION_NAMES = {name: level for level, names in _PRECISIONS.items() for name
 
 
 def as_array(name: str, value: Any) -> Array:
+    if isinstance(value, QArray):
+        raise BadTypeError(f"{name} is a QArray. Call its dequantize(), or use jconv.quant.")
     if not isinstance(value, Array):
         raise BadTypeError(f"{name} must be an array, not {type(value).__name__}.")
     return value
@@ -47,7 +50,7 @@ def read_layout(layout: Any) -> str:
 
 
 def weight_array(weight: Any) -> Array:
-    return as_array("weight", weight)
+    return weight.dequantize() if isinstance(weight, QArray) else as_array("weight", weight)
 
 
 def read_weight(weight: Any, layout: str, transposed: bool) -> Array:
@@ -123,9 +126,15 @@ def read_dtype(name: str, value: Any) -> np.dtype:
         raise BadTypeError(f"{name}={value!r} is not a dtype.") from None
 
 
-def result_dtype(out_dtype: Any, **arrays: Array | None) -> tuple[np.dtype, np.dtype]:
-    """The dtype that the arrays promote to, and that of the result."""
-    given = {name: array for name, array in arrays.items() if array is not None}
+def result_dtype(out_dtype: Any, **arrays: Any) -> tuple[np.dtype, np.dtype]:
+    """The dtype in which to multiply the arrays, and that of the result."""
+    has_qarray = isinstance(arrays.get("weight"), QArray)
+    absent = [
+        name
+        for name in arrays
+        if (name == "weight" and has_qarray) or (name == "bias" and arrays[name] is None)
+    ]
+    given = {name: as_array(name, array) for name, array in arrays.items() if name not in absent}
     promoted = np.dtype(jnp.result_type(*given.values()))
     if not jnp.issubdtype(promoted, jnp.inexact):
         dtypes = " and ".join(f"{name} is {array.dtype}" for name, array in given.items())
@@ -139,7 +148,8 @@ def result_dtype(out_dtype: Any, **arrays: Array | None) -> tuple[np.dtype, np.d
         raise BadTypeError(f"out_dtype={result} cannot hold {promoted} results; leave it None.")
     if jnp.issubdtype(result, jnp.complexfloating):
         promoted = common_dtype(promoted, result)
-    return promoted, result
+    # A dequantized weight is float32, and rounding it to the data's dtype would lose accuracy.
+    return common_dtype(promoted, np.float32) if has_qarray else promoted, result
 
 
 def read_precision(precision: Any) -> Precision:

@@ -15,6 +15,7 @@ from jconv._causal import Stream, number_runs
 from jconv._entry import concrete, public_op
 from jconv._errors import BadValueError
 from jconv._geometry import ceil_div, with_item
+from jconv._qarray import QArray
 from jconv._layer import Epilogue, Layer
 from jconv._operands import channel_count
 
@@ -22,7 +23,7 @@ from jconv._operands import channel_count
 @public_op("x", "weight", "bias", "segment_ids")
 def causal_conv1d(
     x: ArrayLike,
-    weight: ArrayLike,
+    weight: ArrayLike | QArray,
     bias: ArrayLike | None = None,
     stride: PerAxis = 1,
     dilation: PerAxis = 1,
@@ -94,7 +95,7 @@ def _check_lengths(given: dict[str, Any]) -> None:
 def causal_conv1d_update(
     x: ArrayLike,
     state: ArrayLike | None,
-    weight: ArrayLike,
+    weight: ArrayLike | QArray,
     bias: ArrayLike | None = None,
     stride: PerAxis = 1,
     dilation: PerAxis = 1,

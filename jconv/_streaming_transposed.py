@@ -12,13 +12,14 @@ from jconv._causal import Stream
 from jconv._entry import public_op
 from jconv._errors import BadValueError
 from jconv._geometry import Geometry
+from jconv._qarray import QArray
 from jconv._layer import Epilogue, Layer
 
 
 @public_op("x", "weight", "bias")
 def causal_conv_transpose1d(
     x: ArrayLike,
-    weight: ArrayLike,
+    weight: ArrayLike | QArray,
     bias: ArrayLike | None = None,
     stride: PerAxis = 1,
     dilation: PerAxis = 1,
@@ -59,7 +60,7 @@ def causal_conv_transpose1d(
 def causal_conv_transpose1d_update(
     x: ArrayLike,
     state: ArrayLike | None,
-    weight: ArrayLike,
+    weight: ArrayLike | QArray,
     bias: ArrayLike | None = None,
     stride: PerAxis = 1,
     dilation: PerAxis = 1,

@@ -96,3 +96,7 @@ def random_case(seed, *, unit_stride=False, modes=MODES, min_padding=-2):
         channels_last=bool(rng.integers(2)),
         weight_layout=str(rng.choice(["OIK", "OIK", "KIO", "OKI", "IOK", "KOI", "IKO"])),
     )
+
+
+def integers(rng, shape, dtype):
+    return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape).astype(dtype)

@@ -7,7 +7,7 @@ from jconv._algorithms.problem import Problem
 
 
 def choose(p: Problem) -> str:
-    if p.platform != "cpu":
+    if p.platform != "cpu" and not p.is_integer:
         return "lax"
     if p.x_channels * p.y_channels <= 4 and not direct.declines(p):
         return "direct"
