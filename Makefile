@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench notebooks
 
 # make demo PHOTO=my.jpg trains on your own picture.
 demo: $(VENV)/.demo
@@ -20,6 +20,10 @@ lint: $(VENV)/.lint
 # make bench ARGS="transposed --mode forward" times fewer rows.
 bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# make notebooks ARGS=--inplace also saves their outputs.
+notebooks: $(VENV)/.notebooks
+	PATH="$(abspath $(BIN)):$$PATH" jupyter execute $(ARGS) notebooks/*.ipynb
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

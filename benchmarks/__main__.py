@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import jax_ops, report, workloads
@@ -20,19 +19,8 @@ from benchmarks.workloads import Workload
 GPU_BATCH_FACTOR = 16
 
 
-def _agrees(actual: Any, expected: np.ndarray) -> bool:
-    values = (
-        actual.detach().float().cpu().numpy() if hasattr(actual, "detach") else np.asarray(actual)
-    )
-    if expected.dtype == np.int8:
-        return np.array_equal(values.astype(int) - 128 * (values.dtype == np.uint8), expected)
-    tolerance = 1e-4 if expected.dtype == np.float32 else 5e-2
-    values, expected = values.astype(np.float32), expected.astype(np.float32)
-    return bool(np.abs(values - expected).max() <= tolerance * np.abs(expected).max())
-
-
 def measure(row: Workload, mode: str, dtype: str, libraries: list[str]) -> report.Result:
-    arrays = [a.astype(jnp.dtype(dtype)) if a.dtype.kind == "f" else a for a in row.inputs()]
+    arrays = row.inputs(dtype)
     reference = jax_ops.with_jconv(row, last=False).function
     cotangent = None
     if mode == "training":
@@ -44,7 +32,7 @@ def measure(row: Workload, mode: str, dtype: str, libraries: list[str]) -> repor
     expected: list[np.ndarray] = []
 
     def enter(library: str, layout: str, run: Callable[[], Any], wanted: list[np.ndarray]) -> None:
-        if all(map(_agrees, jax.tree.leaves(run()), wanted)):
+        if all(map(jax_ops.agrees, jax.tree.leaves(run()), wanted)):
             runs[library, layout] = run
         elif (library, row.group) != ("onnxruntime", "int8"):  # Some of its int8 kernels saturate.
             raise SystemExit(f"{row.name}: {library} ({layout}) and jconv disagree in {mode}")
@@ -89,9 +77,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write the times to this file")
     args = parser.parse_args()
 
-    rows = workloads.load()
-    if unknown := set(args.rows) - {label for row in rows for label in (row.name, row.group)}:
-        parser.error(f"no such row or group: {', '.join(sorted(unknown))}")
+    rows = workloads.select(args.rows)
     device = jax.devices()[0]
     if device.platform != "cpu" and args.dtype == "float32":
         jax.config.update("jax_default_matmul_precision", "highest")
@@ -102,7 +88,7 @@ def main() -> None:
         (row.with_batch_times(factor), mode)
         for row in rows
         for mode in row.modes
-        if (not args.rows or {row.name, row.group} & set(args.rows)) and args.mode in (None, mode)
+        if args.mode in (None, mode)
     ]
     results = []
     for number, (row, mode) in enumerate(jobs, 1):

@@ -77,7 +77,7 @@ def with_lax(row: Workload, last: bool) -> Form:
     def arrange_weight(w: np.ndarray) -> np.ndarray:
         if transposed:
             w = w.reshape(row.groups, -1, *w.shape[1:]).swapaxes(1, 2)
-            w = np.flip(w.reshape(-1, *w.shape[2:]), range(2, 2 + row.rank))
+            w = np.flip(w.reshape(-1, *w.shape[2:]), tuple(range(2, 2 + row.rank)))
         return _taps_first(w) if taps_first else w
 
     plain = _PlainLax(row, last, taps_first)
@@ -135,7 +135,12 @@ class _PlainLax:
             widths = [(0, 0), *padding, (0, 0)] if self.last else [(0, 0), (0, 0), *padding]
             x, padding = jnp.pad(x, widths, "edge"), [(0, 0)] * row.rank
         columns = lax.conv_general_dilated_patches(
-            x, row.kernel, row.per_axis("stride"), padding, dimension_numbers=self.numbers
+            x,
+            row.kernel,
+            row.per_axis("stride"),
+            padding,
+            rhs_dilation=row.per_axis("dilation"),
+            dimension_numbers=self.numbers,
         )
         return lax.collapse(columns, 1, -1) if self.last else lax.collapse(columns, 2)
 
@@ -153,7 +158,7 @@ class _PlainLax:
         sums = self.conv(x, w, padding="VALID", preferred_element_type=jnp.int32)
         weight_scale, out_scale = self.row.scales()
         shape = (-1,) if self.last else (-1, *[1] * self.row.rank)
-        sums -= X_ZERO * w.sum(range(w.ndim - 1), jnp.int32).reshape(shape)
+        sums -= X_ZERO * jnp.sum(w, range(w.ndim - 1), jnp.int32).reshape(shape)
         y = jnp.rint(sums * (X_SCALE * weight_scale / out_scale).reshape(shape)) + OUT_ZERO
         return jnp.clip(y, -128, 127).astype(jnp.int8)
 
@@ -172,3 +177,16 @@ def compiled(function: Callable[..., Any], arrays: list[np.ndarray]) -> Callable
     on_device = jax.device_put([np.ascontiguousarray(array) for array in arrays])
     executable = jax.jit(function).lower(*on_device).compile()
     return lambda: jax.block_until_ready(executable(*on_device))
+
+
+def agrees(actual: Any, expected: Any) -> bool:
+    """Whether a result of any library equals a JAX one. uint8 is taken as shifted int8."""
+    expected = np.asarray(expected)
+    values = (
+        actual.detach().float().cpu().numpy() if hasattr(actual, "detach") else np.asarray(actual)
+    )
+    if expected.dtype == np.int8:
+        return np.array_equal(values.astype(int) - 128 * (values.dtype == np.uint8), expected)
+    tolerance = 1e-4 if expected.dtype == np.float32 else 5e-2
+    values, expected = values.astype(np.float32), expected.astype(np.float32)
+    return bool(np.abs(values - expected).max() <= tolerance * np.abs(expected).max())

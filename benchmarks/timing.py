@@ -9,7 +9,6 @@ from typing import TypeVar
 
 K = TypeVar("K", bound=Hashable)
 
-ROUNDS = 3
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 
 
@@ -28,9 +27,11 @@ def _median_seconds(run: Callable[[], object], turn_seconds: float) -> float:
     return statistics.median(times[1:] or times)  # The first call refills the caches.
 
 
-def race(runs: Mapping[K, Callable[[], object]], turn_seconds: float = 0.1) -> dict[K, float]:
+def race(
+    runs: Mapping[K, Callable[[], object]], turn_seconds: float = 0.1, rounds: int = 3
+) -> dict[K, float]:
     """Milliseconds per call. Each function must wait for its own result."""
-    rounds = [[_median_seconds(run, turn_seconds) for run in runs.values()] for _ in range(ROUNDS)]
+    medians = [[_median_seconds(run, turn_seconds) for run in runs.values()] for _ in range(rounds)]
     return {
-        key: 1e3 * min(times) for key, times in zip(runs, zip(*rounds, strict=True), strict=True)
+        key: 1e3 * min(times) for key, times in zip(runs, zip(*medians, strict=True), strict=True)
     }

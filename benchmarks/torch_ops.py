@@ -31,7 +31,7 @@ def _function(row: Workload) -> Callable[..., Tensor]:
         return functional.unfold(x, **{**window, "padding": 0})
 
     def fold(columns: Tensor) -> Tensor:
-        return functional.fold(columns, [1] * flat + row.x[2:], **window).reshape(row.x)
+        return functional.fold(columns, (1,) * flat + tuple(row.x[2:]), **window).reshape(row.x)
 
     def causal_conv1d(x: Tensor, w: Tensor) -> Tensor:
         return functional.conv1d(functional.pad(x, (row.kernel[0] - 1, 0)), w, **options)

@@ -1,10 +1,12 @@
 """The layers that are timed, and their inputs."""
 
 import json
+import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 DECODE_STEPS = 64
@@ -50,21 +52,36 @@ class Workload:
         per_channel = np.linspace(0.005, 0.01, self.weight[0], dtype=np.float32)
         return per_channel, np.float32(0.02 * np.sqrt(np.prod(self.weight[1:])))
 
-    def inputs(self) -> list[np.ndarray]:
-        """The op's arrays, channels first and in PyTorch's weight layout."""
-        rng = np.random.default_rng(0)
+    def input_types(self, dtype: str = "float32") -> list[tuple[list[int], np.dtype]]:
+        """The shape and dtype of each array, channels first and in PyTorch's weight layout."""
         shapes = [self.x] if self.weight is None else [self.x, self.weight]
-        if self.op == "quant.conv":
-            return [rng.integers(-127, 128, shape, np.int8) for shape in shapes]
         if self.op == "fold":
             padded = np.add(self.x[2:], 2 * self.options.get("padding", 0))
-            grid = (padded - self.kernel) // self.per_axis("stride") + 1
-            shapes = [[self.x[0], self.x[1] * np.prod(self.kernel), grid.prod()]]
+            spans = np.subtract(self.kernel, 1) * self.per_axis("dilation") + 1
+            grid = (padded - spans) // self.per_axis("stride") + 1
+            shapes = [[self.x[0], self.x[1] * math.prod(self.kernel), int(grid.prod())]]
         if self.op == "causal_conv1d_update":
             shapes[0] = [DECODE_STEPS, *self.x]
-        return [rng.standard_normal(shape, np.float32) for shape in shapes]
+        return [
+            (shape, jnp.dtype("int8" if self.op == "quant.conv" else dtype)) for shape in shapes
+        ]
+
+    def inputs(self, dtype: str = "float32") -> list[np.ndarray]:
+        rng = np.random.default_rng(0)
+        return [
+            rng.integers(-127, 128, shape, np.int8)
+            if kind == np.int8
+            else rng.standard_normal(shape, np.float32).astype(kind)
+            for shape, kind in self.input_types(dtype)
+        ]
 
 
-def load() -> list[Workload]:
-    rows = json.loads(Path(__file__).with_name("workloads.json").read_text())
-    return [Workload(**row) for row in rows]
+def select(labels: list[str]) -> list[Workload]:
+    """The rows with these names or groups; all of them for none."""
+    rows = [
+        Workload(**row)
+        for row in json.loads(Path(__file__).with_name("workloads.json").read_text())
+    ]
+    if unknown := set(labels) - {label for row in rows for label in (row.name, row.group)}:
+        raise SystemExit(f"No such row or group: {', '.join(sorted(unknown))}")
+    return [row for row in rows if not labels or row.name in labels or row.group in labels]

@@ -1,6 +1,6 @@
 """Fast convolutions for JAX, with PyTorch's and ONNX's numbers under the same names."""
 
-from jconv import quant
+from jconv import lax, onnx, quant
 from jconv._activations import Clip, LeakyRelu
 from jconv._conv import (
     conv,
@@ -49,6 +49,8 @@ __all__ = [
     "conv_transpose_grad_weight",
     "explain",
     "fold",
+    "lax",
+    "onnx",
     "pad",
     "pad_grad",
     "quant",

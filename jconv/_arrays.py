@@ -1,6 +1,7 @@
 """Small array helpers that the formulations share."""
 
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from functools import reduce
 from operator import add
 from typing import Any, TypeVar
@@ -9,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 
-from jconv._geometry import Pair
+from jconv._geometry import Ints, Pair, ceil_div
 
 T = TypeVar("T")
 
@@ -19,6 +21,10 @@ VECTOR_LANES = 8  # float32 values in a 256-bit register.
 
 # Before JAX 0.11, XLA's CPU back end fuses across optimization barriers.
 BARRIERS_STOP_FUSION = jax.__version_info__ >= (0, 11)
+
+# True while an op is lowered for one CPU device. Without a layout constraint, XLA answers a
+# transpose by relabelling axes and copies later; but constraints neither shard nor export.
+can_pin_layouts: ContextVar[bool] = ContextVar("can_pin_layouts", default=False)
 
 
 def axes_of(layout: str, ndim: int) -> dict[str, range]:
@@ -83,27 +89,54 @@ def nominal(batch: Any) -> int:
     return batch if isinstance(batch, int) else 4
 
 
-def materialized(compute: Callable[[Array], Array], operand: Array) -> Array:
-    """Write `compute(operand)` to memory, so that it is not recomputed inside each reader."""
+def materialized(compute: Callable[..., Array], *operands: Array) -> Array:
+    """Keep the operands and the result in memory, so that XLA fuses nothing across the call.
 
-    def behind_barrier(operand: Array) -> Array:
-        return lax.optimization_barrier(compute(operand))
+    On a CPU, fusion can recompute a producer at every tap, and a reshape fused into a loop puts
+    integer divisions inside it.
+    """
 
-    def behind_branch(operand: Array) -> Array:
-        result = jax.eval_shape(compute, operand)
+    def pinned(*operands: Array) -> Array:
+        result = compute(*operands)
+        row_major = Layout(tuple(range(result.ndim)))
+        return with_layout_constraint(result, row_major) if can_pin_layouts.get() else result
+
+    traced = jax.jit(pinned)
+    result = traced.eval_shape(*operands)
+
+    def on_cpu(*operands: Array) -> Array:
+        if BARRIERS_STOP_FUSION:
+            return lax.optimization_barrier(traced(*lax.optimization_barrier(operands)))
         always = lax.optimization_barrier(np.True_)
-        return lax.cond(always, compute, lambda _: jnp.zeros(result.shape, result.dtype), operand)
+        return lax.cond(always, traced, lambda *_: lax.full_like(result, 0), *operands)
 
-    if BARRIERS_STOP_FUSION:
-        return behind_barrier(operand)
-    return lax.platform_dependent(operand, cpu=behind_branch, default=behind_barrier)
+    return lax.platform_dependent(*operands, cpu=on_cpu, default=traced)
 
 
 def reordered(array: Array, source: str, target: str) -> Array:
-    """Permute in memory. Unless the result is flattened, XLA only relabels the axes."""
-    flat = materialized(lambda a: lax.collapse(permute(a, source, target), 1), array)
-    axes = axes_of(source, array.ndim)
-    return flat.reshape([array.shape[axis] for letter in target for axis in axes[letter]])
+    """Permute in a loop of its own."""
+    if can_pin_layouts.get():
+        return materialized(lambda: permute(array, source, target))
+    return lax.optimization_barrier(permute(array, source, target))
+
+
+def shifted(array: Array, first_axis: int, starts: Ints, counts: Ints, strides: Ints) -> Array:
+    """`counts` cells of consecutive axes, `strides` apart from `starts` on; zeros where outside."""
+    begin, end, step = [0] * array.ndim, list(array.shape), [1] * array.ndim
+    padding = []
+    for axis, (start, count, stride) in enumerate(
+        zip(starts, counts, strides, strict=True), first_axis
+    ):
+        cells = range(start, start + count * stride, stride)
+        inside = cells[
+            max(0, ceil_div(-start, stride)) : max(0, ceil_div(end[axis] - start, stride))
+        ]
+        begin[axis], end[axis], step[axis] = (
+            (inside[0], inside[-1] + 1, stride) if inside else (0, 0, 1)
+        )
+        before = cells.index(inside[0]) if inside else 0
+        padding.append((before, count - before - len(inside)))
+    return zero_pad(lax.slice(array, begin, end, step), first_axis, padding)
 
 
 def for_each_block(count: int, limit: int, step: Callable[[Any, int, T], T], carry: T) -> T:

@@ -10,10 +10,10 @@ from jconv._geometry import Geometry, with_item
 
 
 class _Copy(NamedTuple):
-    """`count` cells from `start` on fill a border of `amount` cells. One cell may fill many."""
+    """`length` cells from `start` on fill a border of `amount` cells. One cell may fill many."""
 
     start: int
-    count: int
+    length: int
     amount: int
 
 
@@ -47,7 +47,7 @@ def extend(g: Geometry, x: Array, mode: str) -> Array:
     x = zero_pad(x, g.first_spatial_axis, [(min(a, 0), min(b, 0)) for a, b in g.padding])
 
     def border(x: Array, axis: int, copy: _Copy) -> Array:
-        cells = lax.slice_in_dim(x, copy.start, copy.start + copy.count, axis=axis)
+        cells = lax.slice_in_dim(x, copy.start, copy.start + copy.length, axis=axis)
         cells = lax.rev(cells, [axis]) if mode == "reflect" else cells
         return lax.broadcast_in_dim(cells, with_item(x.shape, axis, copy.amount), range(x.ndim))
 
@@ -62,10 +62,10 @@ def retract(g: Geometry, y: Array, mode: str) -> Array:
         return zero_pad(y, g.first_spatial_axis, [(-a, -b) for a, b in g.padding])
 
     def returned(border: Array, axis: int, copy: _Copy, size: int) -> Array:
-        if copy.count < copy.amount:
+        if copy.length < copy.amount:
             border = border.sum(axis, dtype=border.dtype, keepdims=True)
         border = lax.rev(border, [axis]) if mode == "reflect" else border
-        return zero_pad(border, axis, [(copy.start, size - copy.start - copy.count)])
+        return zero_pad(border, axis, [(copy.start, size - copy.start - copy.length)])
 
     for axis, front, back in reversed(list(_steps(g, mode))):
         size = y.shape[axis] - front.amount - back.amount

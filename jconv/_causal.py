@@ -109,6 +109,6 @@ class Stream:
 
 
 def number_runs(segment_ids: Array, first_id: Array) -> Array:
-    """Count the changes of id so far, starting from `first_id`, so that a reused id is a new run."""
+    """Count the changes of id since `first_id`, so that a reused id is a new run."""
     ids = jnp.concatenate([first_id.astype(segment_ids.dtype), segment_ids], axis=1)
     return jnp.cumsum(ids[:, 1:] != ids[:, :-1], axis=1, dtype=np.int32)

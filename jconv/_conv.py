@@ -13,8 +13,8 @@ from jconv._activations import Activation
 from jconv._arguments import Int, Padding, PerAxis, Placement, sliding, stamping
 from jconv._entry import public_op
 from jconv._errors import BadValueError, names_errors
-from jconv._qarray import QArray
 from jconv._layer import Epilogue, Layer
+from jconv._qarray import QArray
 
 P = ParamSpec("P")
 

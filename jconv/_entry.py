@@ -32,7 +32,7 @@ def public_op(
         positional = [p.name for p in signature.parameters.values() if p.kind != p.KEYWORD_ONLY]
 
         def traced(options: tuple[tuple[str, Any], ...], operands: dict[str, Any]) -> Any:
-            bound = functools.partial(body, **dict(options))
+            bound: Any = functools.partial(body, **dict(options))
             lead = None if replicated else operands.get(arrays[0])
             return _on_any_mesh(lambda operands: bound(**operands), operands, lead)
 

@@ -6,6 +6,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jconv import _algorithms
@@ -52,14 +53,22 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     loop is listed once.
     """
     leaves, tree = jax.tree.flatten((args, kwargs))
-    abstract = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
+    abstract = {i: leaf for i, leaf in enumerate(leaves) if _is_data(leaf)}
 
     def run(tracers: dict[int, Any]) -> Any:
-        args, kwargs = tree.unflatten([tracers.get(i, leaf) for i, leaf in enumerate(leaves)])
+        args, kwargs = jax.tree.unflatten(
+            tree, [tracers.get(i, leaf) for i, leaf in enumerate(leaves)]
+        )
         return fn(*args, **kwargs)
 
     calls = traced_calls(run, abstract)
     return Explanation(_record(op, call, types) for op, call, types in calls if call.name)
+
+
+def _is_data(leaf: Any) -> bool:
+    """Whether to trace an argument. Integer arrays may be options, such as a stride."""
+    is_float = isinstance(leaf, np.ndarray | jax.Array) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return is_float or isinstance(leaf, jax.ShapeDtypeStruct)
 
 
 def _record(op: Any, call: Call, types: list[Any]) -> Record:

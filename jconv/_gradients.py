@@ -5,7 +5,6 @@ Each equals `jax.vjp` of its op with the same options, and takes exactly one bat
 
 from typing import Any
 
-import numpy as np
 from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
@@ -24,7 +23,6 @@ from jconv._arrays import accumulation_dtype, permute
 from jconv._entry import public_op
 from jconv._errors import BadValueError
 from jconv._geometry import Geometry
-from jconv._qarray import QArray
 from jconv._layer import Layer
 from jconv._operands import (
     as_array,
@@ -34,6 +32,7 @@ from jconv._operands import (
     result_dtype,
     spatial_size,
 )
+from jconv._qarray import QArray
 
 
 @public_op("dy", "weight")
@@ -55,6 +54,7 @@ def conv_grad_input(
 ) -> Array:
     """The gradient of `conv` in `x`, whose spatial size was `input_size`.
 
+    >>> import numpy as np
     >>> dy, weight = np.float32([[[1, 2]]]), np.float32([[[1, 10]]])
     >>> conv_grad_input(dy, weight, (3,)).tolist()
     [[[1.0, 12.0, 20.0]]]
@@ -85,6 +85,7 @@ def conv_grad_weight(
 ) -> Array:
     """The gradient of `conv` in `weight`, in the order that `weight_layout` names.
 
+    >>> import numpy as np
     >>> x, dy = np.float32([[[1, 2, 3]]]), np.float32([[[1, 10]]])
     >>> conv_grad_weight(x, dy, 2).tolist()
     [[[21.0, 32.0]]]
@@ -117,6 +118,7 @@ def conv_transpose_grad_input(
 ) -> Array:
     """The gradient of `conv_transpose` in `x`, whose spatial size was `input_size`.
 
+    >>> import numpy as np
     >>> dy, weight = np.float32([[[1, 2, 3, 4]]]), np.float32([[[1, 10]]])
     >>> conv_transpose_grad_input(dy, weight, (2,), stride=2).tolist()
     [[[21.0, 43.0]]]
@@ -149,6 +151,7 @@ def conv_transpose_grad_weight(
 ) -> Array:
     """The gradient of `conv_transpose` in `weight`, in the order that `weight_layout` names.
 
+    >>> import numpy as np
     >>> x, dy = np.float32([[[1, 10]]]), np.float32([[[1, 2, 3, 4]]])
     >>> conv_transpose_grad_weight(x, dy, 2, stride=2).tolist()
     [[[31.0, 42.0]]]
@@ -164,6 +167,7 @@ def conv_transpose_grad_weight(
 def conv_grad_bias(dy: ArrayLike, *, channels_last: bool = False) -> Array:
     """The gradient of `conv` or `conv_transpose` in `bias`: the sum of each channel of `dy`.
 
+    >>> import numpy as np
     >>> conv_grad_bias(np.float32([[[1, 2], [30, 40]]])).tolist()
     [3.0, 70.0]
     """

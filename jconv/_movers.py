@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jconv._arrays import accumulation_dtype, split_axis
+from jconv._arrays import accumulation_dtype, materialized, split_axis
 from jconv._borders import extend, retract
 from jconv._geometry import Geometry, Ints
 from jconv._multilinear import Call, MappedAxes, Multilinear
@@ -73,7 +73,9 @@ def _widened(move: Callable[[Array], Array], array: Array) -> Array:
 
 
 def _pad(call: MoveCall, x: Array) -> Array:
-    return extend(call.geometry, x, call.mode)
+    padded = partial(extend, call.geometry, x, call.mode)
+    # Windows would otherwise choose among the border's pieces at every tap.
+    return materialized(padded) if call.name is None else padded()
 
 
 def _pad_grad(call: MoveCall, y: Array) -> Array:

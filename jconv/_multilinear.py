@@ -19,6 +19,7 @@ from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
+from jconv._arrays import can_pin_layouts
 from jconv._geometry import Geometry, Ints
 
 # The lowering platforms that have rules of their own, and the names that jconv knows them by.
@@ -82,7 +83,15 @@ class Multilinear:
         context = context.replace(
             avals_in=[aval.update(manual_axis_type=invariant) for aval in context.avals_in]
         )
-        return mlir.lower_fun(body, multiple_results=False)(context, *operands)
+        module = context.module_context
+        alone = getattr(module.axis_context, "num_devices", None) == 1
+        token = can_pin_layouts.set(
+            platform == "cpu" and alone and not module.lowering_parameters.for_export
+        )
+        try:
+            return mlir.lower_fun(body, multiple_results=False)(context, *operands)
+        finally:
+            can_pin_layouts.reset(token)
 
     def _tangent(self, index: int, tangent: Array, *arrays: Array, call: Call) -> Array:
         return self(call, *arrays[:index], tangent, *arrays[index + 1 :])

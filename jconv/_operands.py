@@ -154,7 +154,7 @@ def result_dtype(out_dtype: Any, **arrays: Any) -> tuple[np.dtype, np.dtype]:
 
 def read_precision(precision: Any) -> Precision:
     if precision is None:
-        level = _PRECISION_NAMES.get(jax.config.jax_default_matmul_precision)
+        level = _PRECISION_NAMES.get(jax.config.values["jax_default_matmul_precision"])
         return None if level is None else (level, level)
     first, second = (
         level

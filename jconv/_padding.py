@@ -118,7 +118,7 @@ def _geometry(size: Ints, pairs: Pairs, mode: str, channels_last: Any) -> Geomet
     g = Geometry(size, (), ones, ones, ones, pairs, channels_last=last)
     if min(g.padded_size) < 1:
         raise BadValueError(
-            f"padding {pairs} would crop spatial size {size} to {g.padded_size}, below 1. Crop less."
+            f"padding {pairs} would crop spatial size {size} to {g.padded_size}. Crop less."
         )
     check_mode_has_cells(g, mode)
     return replace(g, grid=g.padded_size)

@@ -15,9 +15,9 @@ from jconv._causal import Stream, number_runs
 from jconv._entry import concrete, public_op
 from jconv._errors import BadValueError
 from jconv._geometry import ceil_div, with_item
-from jconv._qarray import QArray
 from jconv._layer import Epilogue, Layer
 from jconv._operands import channel_count
+from jconv._qarray import QArray
 
 
 @public_op("x", "weight", "bias", "segment_ids")

@@ -1,6 +1,5 @@
 """Causal 1-D transposed convolution, offline and a chunk at a time."""
 
-import numpy as np
 from jax import Array, lax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
@@ -12,8 +11,8 @@ from jconv._causal import Stream
 from jconv._entry import public_op
 from jconv._errors import BadValueError
 from jconv._geometry import Geometry
-from jconv._qarray import QArray
 from jconv._layer import Epilogue, Layer
+from jconv._qarray import QArray
 
 
 @public_op("x", "weight", "bias")
@@ -35,7 +34,9 @@ def causal_conv_transpose1d(
 ) -> Array:
     """A 1-D transposed convolution that looks only back in time. Its output has length L*stride.
 
-    >>> causal_conv_transpose1d(np.float32([[[1, 2]]]), np.float32([[1, 10, 100]]), stride=2).tolist()
+    >>> import numpy as np
+    >>> x, weight = np.float32([[[1, 2]]]), np.float32([[1, 10, 100]])
+    >>> causal_conv_transpose1d(x, weight, stride=2).tolist()
     [[[1.0, 10.0, 102.0, 20.0]]]
 
     `x` has exactly three axes, a `(C, K)` weight means depthwise, and `padding_mode` must be
@@ -76,6 +77,7 @@ def causal_conv_transpose1d_update(
 ) -> tuple[Array, Array]:
     """`causal_conv_transpose1d` on one chunk of a stream. Returns the output and the next state.
 
+    >>> import numpy as np
     >>> weight = np.float32([[1, 10, 100]])
     >>> y, state = causal_conv_transpose1d_update(np.float32([[[1]]]), None, weight, stride=2)
     >>> y.tolist(), state.tolist()

@@ -14,8 +14,10 @@ import numpy as np
 from jax import Array, lax
 
 from jconv._arrays import (
+    VECTOR_LANES,
     add_at,
     axes_of,
+    can_pin_layouts,
     for_each_block,
     materialized,
     permute,
@@ -32,42 +34,69 @@ MAX_UNROLLED_TERMS = 81
 def padded_image(geometry: Geometry, x: Array, lengths: Ints) -> Array:
     """Pad or crop to `lengths`, once: a pad fused into its readers tests bounds at every tap."""
     padding = geometry.padding_to(lengths)
-    pad = partial(zero_pad, first_axis=geometry.first_spatial_axis, padding=padding)
-    return materialized(pad, x) if np.max(padding) > 0 else pad(x)
+    pad = partial(zero_pad, x, geometry.first_spatial_axis, padding)
+    return materialized(pad) if np.max(padding) > 0 else pad()
 
 
 def windows(geometry: Geometry, x: Array, layout: str) -> Array:
     """Copy out every window. No arithmetic touches the data, and no tap is unrolled."""
-    g, first = geometry, geometry.first_spatial_axis
-    x = padded_image(g, x, g.block_aligned)
-    x = x.reshape(*x.shape[:first], *_interleaved(g.blocks, g.stride), *x.shape[first + g.rank :])
-    block_axes = range(first, first + 2 * g.rank, 2)
-    phase_axes = range(first + 1, first + 2 * g.rank, 2)
+    g = geometry
+    by_taps = g.blocks == g.grid or layout.index("K") < layout.index("S")
+    steps = g.stride if by_taps else g.dilation
+    padded = padded_image(
+        g, x, tuple(ceil_div(n, step) * step for n, step in zip(g.covered, steps, strict=True))
+    )
+    long_runs = g.channels_last and layout.endswith("C") and x.shape[-1] >= 4 * VECTOR_LANES
+    # With long runs, the loop is as fast with the reader's reshape inside it.
+    if long_runs or g.taps == 1 or not can_pin_layouts.get():
+        return _windows(g, layout, padded)
+    return materialized(partial(_windows, g, layout), padded)
+
+
+def _windows(g: Geometry, layout: str, x: Array) -> Array:
+    first = g.first_spatial_axis
+    grid_axes = range(first, first + 2 * g.rank, 2)
+    kernel_axes = range(first + 1, first + 2 * g.rank, 2)
     if g.blocks == g.grid:  # The windows do not overlap, so each is part of one block.
-        for axis, span, dilation in zip(phase_axes, g.window, g.dilation, strict=True):
+        x = x.reshape(*x.shape[:first], *_interleaved(g.grid, g.stride), *x.shape[first + g.rank :])
+        for axis, span, dilation in zip(kernel_axes, g.window, g.dilation, strict=True):
             x = lax.slice_in_dim(x, 0, span, dilation, axis)
+    elif layout.index("K") < layout.index("S"):
+        x = _gather_lattice(g, x, (g.kernel, g.dilation), (g.grid, g.stride))
     else:
-        x = _gather_taps(g, x, block_axes, phase_axes)
+        x = _gather_lattice(g, x, (g.grid, g.stride), (g.kernel, g.dilation))
+        grid_axes, kernel_axes = kernel_axes, grid_axes
     channel_axis = x.ndim - 1 if g.channels_last else 1
-    axes = {"N": [0], "C": [channel_axis], "K": phase_axes, "S": block_axes}
+    axes = {"N": [0], "C": [channel_axis], "K": kernel_axes, "S": grid_axes}
     return lax.transpose(x, [axis for letter in layout for axis in axes[letter]])
 
 
-def _gather_taps(g: Geometry, blocks: Array, block_axes: range, phase_axes: range) -> Array:
-    """Turn each phase axis into a kernel axis. One gather beats a concatenation of slices 5x."""
-    starts = [
-        divmod(k * d, s) for k, d, s in zip(np.indices(g.kernel), g.dilation, g.stride, strict=True)
-    ]
-    indices = np.stack([part for start in starts for part in start], axis=-1).astype(np.int32)
-    spatial = slice(block_axes.start, phase_axes[-1] + 1)
-    sizes = list(blocks.shape)
-    sizes[spatial] = _interleaved(g.grid, (1,) * g.rank)
+def _gather_lattice(
+    g: Geometry, x: Array, outer: tuple[Ints, Ints], inner: tuple[Ints, Ints]
+) -> Array:
+    """Read cell `i*step + j*step` for (counts, steps) `inner` and `outer`, as axes (i1, j1, ...).
+
+    One gather beats a concatenation of slices 5x, if its indices vary only in the outer loops.
+    """
+    first, (outer_counts, outer_steps), (counts, steps) = g.first_spatial_axis, outer, inner
+    blocks = tuple(x.shape[first + axis] // step for axis, step in enumerate(steps))
+    leading, trailing = x.shape[:first], x.shape[first + g.rank :]
+    x = x.reshape(*leading, *_interleaved(blocks, steps), *trailing)
+    shape = (*outer_counts, 2 * g.rank)
+    indices = []
+    for axis, (outer_step, step) in enumerate(zip(outer_steps, steps, strict=True)):
+        offset = lax.broadcasted_iota(np.int32, shape, axis) * outer_step
+        slots = np.eye(2 * g.rank, dtype=np.int32).reshape(-1, *[1] * g.rank, 2 * g.rank)
+        block, phase = lax.div(offset, np.int32(step)), lax.rem(offset, np.int32(step))
+        indices += [block * slots[2 * axis], phase * slots[2 * axis + 1]]
+    phase_axes = tuple(range(first + 1, first + 2 * g.rank, 2))
     numbers = lax.GatherDimensionNumbers(
-        offset_dims=tuple(axis for axis in range(blocks.ndim) if axis not in phase_axes),
-        collapsed_slice_dims=tuple(phase_axes),
-        start_index_map=tuple(range(blocks.ndim)[spatial]),
+        offset_dims=tuple(axis for axis in range(x.ndim) if axis not in phase_axes),
+        collapsed_slice_dims=phase_axes,
+        start_index_map=tuple(range(first, first + 2 * g.rank)),
     )
-    return lax.gather(blocks, indices, numbers, sizes, mode="promise_in_bounds")
+    sizes = (*leading, *_interleaved(counts, (1,) * g.rank), *trailing)
+    return lax.gather(x, total(indices), numbers, sizes, mode="promise_in_bounds")
 
 
 def overlap_add(geometry: Geometry, columns: Array, layout: str) -> Array:
@@ -80,14 +109,14 @@ def overlap_add(geometry: Geometry, columns: Array, layout: str) -> Array:
         return sum_tap_blocks(g, split, add_block, columns, axes["K"][0], shape, columns.dtype)
     blocks = tuple(map(ceil_div, g.size, g.stride))
 
-    def term(taps: tuple[range, ...], shifts: Ints) -> Array:
+    def term(columns: Array, taps: tuple[range, ...], shifts: Ints) -> Array:
         part = take_taps(columns, axes["K"][0], taps)
         padding = [(s, n - s - count) for s, n, count in zip(shifts, blocks, g.grid, strict=True)]
         part = zero_pad(part, axes["S"][0], padding)
         part = permute(part, layout, g.layout.replace("S", "SK"))
         return interleave_axes(part, g.first_spatial_axis, g.rank)
 
-    return sum_phases(g, term, shape, columns.dtype)
+    return sum_phases(g, term, columns, shape)
 
 
 def take_taps(array: Array, first_axis: int, taps: tuple[range, ...]) -> Array:
@@ -133,38 +162,42 @@ def _axis_runs(g: Geometry) -> list[list[_Run]]:
 
 
 def sum_phases(
-    g: Geometry, term: Callable[[tuple[range, ...], Ints], Array], shape: Ints, dtype: Any
+    g: Geometry, term: Callable[[Array, tuple[range, ...], Ints], Array], source: Array, shape: Ints
 ) -> Array:
     """Build an image of `shape` phase by phase, so that no work goes to the stride's gaps.
 
-    Cell `block*stride + phase` sums the taps that land on its phase. `term(taps, shifts)` gives
-    those taps' values for windows `block - shift`, with a block and a tap axis per spatial axis.
+    Cell `block*stride + phase` sums the taps that land on its phase. `term(source, taps, shifts)`
+    gives their values for windows `block - shift`, with a block and a tap axis per spatial axis.
     """
     first = g.first_spatial_axis
     leading, trailing = shape[:first], shape[first + g.rank :]
     blocks = tuple(map(ceil_div, g.size, g.stride))
     axis_runs = _axis_runs(g)
 
-    def build(chosen: tuple[_Run, ...]) -> Array:
+    def build(source: Array, chosen: tuple[_Run, ...] = ()) -> Array:
         axis = len(chosen)
         if axis < g.rank:
-            parts = [build((*chosen, run)) for run in axis_runs[axis]]
+            parts = [build(source, (*chosen, run)) for run in axis_runs[axis]]
             return lax.concatenate(parts, first + 2 * axis + 1)
         widths = tuple(run.width for run in chosen)
         terms = [
             term(
+                source,
                 tuple(range(tap, tap + w) for (tap, _), w in zip(sources, widths, strict=True)),
                 tuple(shift for _, shift in sources),
             )
             for sources in itertools.product(*(run.sources for run in chosen))
         ]
         if not terms:
-            return jnp.zeros((*leading, *_interleaved(blocks, widths), *trailing), dtype)
+            return jnp.zeros((*leading, *_interleaved(blocks, widths), *trailing), source.dtype)
         return total(terms)
 
     lengths = tuple(count * stride for count, stride in zip(blocks, g.stride, strict=True))
-    image = build(()).reshape(*leading, *lengths, *trailing)
-    return lax.slice(image, (0,) * image.ndim, shape)
+    # A few terms in long runs are as fast fused into their reader.
+    fuses = g.taps == 1 or (g.stride[-1] >= 2 * VECTOR_LANES and g.taps <= 8 * prod(g.stride))
+    image = build(source) if fuses else materialized(build, source)
+    image = image.reshape(*leading, *lengths, *trailing)
+    return lax.slice(image, (0,) * len(shape), shape)
 
 
 def tap_split(g: Geometry, max_terms: int) -> tuple[int, int] | None:

@@ -29,27 +29,17 @@ def check_values_and_gradients(ours, theirs, *arrays):
 def test_convolutions_take_the_same_positional_arguments(rng, seed):
     case = random_case(seed, min_padding=0)
     stride, dilation, groups = (case.options[name] for name in ("stride", "dilation", "groups"))
-    name = f"conv{len(stride)}d"
-    padding = [max(pair) for pair in case.options["padding"]]
-    check_values_and_gradients(
-        *(
-            lambda *arrays, op=getattr(module, name): op(*arrays, stride, padding, dilation, groups)
-            for module in (jconv, F)
-        ),
-        *(case.x, case.w, normal(rng, len(case.w))),
-    )
-    name = f"conv_transpose{len(stride)}d"
-    options = (
-        stride,
-        [min(pair) for pair in case.options["padding"]],
-        case.output_padding,
-        groups,
-        dilation,
-    )
-    check_values_and_gradients(
-        *(lambda *arrays, op=getattr(module, name): op(*arrays, *options) for module in (jconv, F)),
-        *(case.y, case.w, normal(rng, case.x.shape[1])),
-    )
+
+    def check(name, arrays, *options):
+        ours, theirs = (getattr(module, f"{name}{len(stride)}d") for module in (jconv, F))
+        check_values_and_gradients(
+            lambda *a: ours(*a, *options), lambda *a: theirs(*a, *options), *arrays
+        )
+
+    most, least = ([end(pair) for pair in case.options["padding"]] for end in (max, min))
+    check("conv", (case.x, case.w, normal(rng, len(case.w))), stride, most, dilation, groups)
+    arrays = case.y, case.w, normal(rng, case.x.shape[1])
+    check("conv_transpose", arrays, stride, least, case.output_padding, groups, dilation)
 
 
 @pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])

@@ -3,6 +3,7 @@
 It suits groups of few channels, depthwise above all, where a matrix product has nothing to reuse.
 """
 
+import operator
 from functools import partial
 from math import prod
 from typing import Any
@@ -19,22 +20,23 @@ from jconv._arrays import (
     materialized,
     permute,
     reordered,
+    shifted,
     slice_at,
     split_axis,
     total,
     write_at,
     zero_pad,
 )
-from jconv._geometry import Geometry, Ints, ceil_div, covered_size
+from jconv._geometry import Geometry, Ints, ceil_div
 from jconv._windows import (
     MAX_UNROLLED_TERMS,
-    padded_image,
     sum_phases,
     sum_tap_blocks,
     take_taps,
     tap_split,
 )
 
+FEW_TAPS = 4
 MAX_CHANNELS = 16
 SUMS_PER_PASS = 9  # As many running sums as stay in vector registers.
 ROWS_PER_SUM = 8
@@ -64,14 +66,27 @@ def _better_in_other_layout(p: Problem) -> bool:
 def _run(p: Problem, a: Array, b: Array) -> Array:
     g = p.geometry
     a, b = a.astype(p.sum_dtype), b.astype(p.sum_dtype)
-    if p.op == "correlate":
-        return _correlate(g, padded_image(g, a, g.covered), b)
-    if p.op == "gather":
-        return _gather(g, padded_image(g, a, g.covered), _taps_first(g, b))
-    return _scatter(g, _taps_first(g, swap_channels(b, g.groups)), a)
+    if p.op == "scatter":
+        return _scatter(g, _taps_first(swap_channels(b, g.groups)), a)
+    op, b = (_correlate, b) if p.op == "correlate" else (_gather, _taps_first(b))
+    if p.op == "correlate" or not _pads_each_tap(g, p.x_channels):
+        g, a = g.prepadded(g.covered), zero_pad(a, g.first_spatial_axis, g.padding_to(g.covered))
+    if (
+        g.taps <= FEW_TAPS and g.size == p.geometry.size
+    ):  # Cheap enough to fuse with its neighbours.
+        return op(g, a, b)
+    return materialized(partial(op, g), a, b)
 
 
-def _taps_first(g: Geometry, w: Array) -> Array:
+def _pads_each_tap(g: Geometry, summed: int) -> bool:
+    """Whether testing the bounds at every tap costs less than a padded copy of the data."""
+    terms = g.taps * summed
+    return (
+        terms <= 16 if g.channels_last and g.rank == 1 else terms <= min(9, 3 * prod(g.stride) - 3)
+    )
+
+
+def _taps_first(w: Array) -> Array:
     """Reorder to (summed channel, *kernel, result channel), so that each tap is contiguous."""
     return reordered(w, "OIK", "IKO")
 
@@ -96,12 +111,14 @@ def _tap_block(g: Geometry, x: Array, axis: int, start: Any, taps: int) -> tuple
     return block, cells
 
 
-def _shifted(g: Geometry, x: Array) -> list[Array]:
-    """What each weight multiplies in an already padded image, in the order (channel, *tap)."""
+def _tap_inputs(g: Geometry, x: Array) -> list[Array]:
+    """What each weight multiplies, in the order (channel, *tap)."""
     parts = []
     for channel, *tap in np.ndindex(x.shape[g.channel_axis] // g.groups, *g.kernel):
-        starts = [k * d for k, d in zip(tap, g.dilation, strict=True)]
-        cells = _strided(x, g.first_spatial_axis, starts, g.grid, g.stride)
+        starts = tuple(
+            k * d - before for k, d, (before, _) in zip(tap, g.dilation, g.padding, strict=True)
+        )
+        cells = shifted(x, g.first_spatial_axis, starts, g.grid, g.stride)
         parts.append(_channel(g, cells, channel))
     return parts
 
@@ -118,7 +135,9 @@ def _gather(g: Geometry, x: Array, w: Array) -> Array:
 
         return for_each_block(g.kernel[axis], limit, add_block, jnp.zeros(shape, x.dtype))
     factors = split_axis(w.reshape(g.shape(-1, made, (1,) * g.rank)), g.channel_axis, g.groups)
-    return total(part * factors[i : i + 1] for i, part in enumerate(_shifted(g, x))).reshape(shape)
+    return total(part * factors[i : i + 1] for i, part in enumerate(_tap_inputs(g, x))).reshape(
+        shape
+    )
 
 
 def _scatter(g: Geometry, w: Array, y: Array) -> Array:
@@ -128,18 +147,19 @@ def _scatter(g: Geometry, w: Array, y: Array) -> Array:
     if split := tap_split(g, MAX_UNROLLED_TERMS // summed):
         return sum_tap_blocks(g, split, partial(_scatter, y=y), w, 1, shape, y.dtype)
     blocks = tuple(map(ceil_div, g.size, g.stride))
-    axes = list(zip(g.window, g.padding, g.stride, strict=True))
-    most = [(span - 1 - before) // stride for span, (before, _), stride in axes]
-    least = [-before // stride for _, (before, _), stride in axes]
-    padding = [
-        (m, n - count - low) for m, low, n, count in zip(most, least, blocks, g.grid, strict=True)
-    ]
-    padded = materialized(lambda y: zero_pad(y, first, padding), y)
+    ones, margins = (1,) * g.rank, (0,) * g.rank
+    if not _pads_each_tap(g, summed):
+        axes = list(zip(g.window, g.padding, g.stride, blocks, strict=True))
+        margins = tuple((span - 1 - before) // stride for span, (before, _), stride, _ in axes)
+        lengths = tuple(
+            m + n + ceil_div(before, stride)
+            for m, (_, (before, _), stride, n) in zip(margins, axes, strict=True)
+        )
+        y = shifted(y, first, tuple(-m for m in margins), lengths, ones)
     channel_axis = 2 * g.rank + 1 if g.channels_last else 1
 
-    def term(taps: tuple[range, ...], shifts: Ints) -> Array:
-        starts = [m - shift for m, shift in zip(most, shifts, strict=True)]
-        part = _strided(padded, first, starts, blocks, (1,) * g.rank)
+    def term(y: Array, taps: tuple[range, ...], shifts: Ints) -> Array:
+        part = shifted(y, first, tuple(map(operator.sub, margins, shifts)), blocks, ones)
         part = lax.expand_dims(part, range(first + 1, first + 2 * g.rank, 2))
         factors = permute(take_taps(w, 1, taps), "NSC", g.layout)
         factors = lax.expand_dims(factors, range(first, first + 2 * g.rank, 2))
@@ -150,7 +170,7 @@ def _scatter(g: Geometry, w: Array, y: Array) -> Array:
         )
         return lax.collapse(total(products), channel_axis, channel_axis + 2)
 
-    return sum_phases(g, term, shape, y.dtype)
+    return sum_phases(g, term, y, shape)
 
 
 def _correlate(g: Geometry, x: Array, y: Array) -> Array:
@@ -164,7 +184,7 @@ def _correlate(g: Geometry, x: Array, y: Array) -> Array:
 
         return for_each_block(g.kernel[axis], limit, write_block, jnp.zeros(shape, x.dtype))
     y = split_axis(y, g.channel_axis, g.groups)
-    products = [part * y for part in _shifted(g, x)]
+    products = [part * y for part in _tap_inputs(g, x)]
     step = ceil_div(len(products), ceil_div(len(products), SUMS_PER_PASS))
     passes = [_sum_positions(g, products[i : i + step]) for i in range(0, len(products), step)]
     return jnp.concatenate(passes, axis=-1).reshape(shape)
@@ -174,7 +194,8 @@ def _sum_positions(g: Geometry, products: list[Array]) -> Array:
     """Sum several arrays over batch and space, reading the operands that they share once."""
     axes = [a for a in range(g.rank + 3) if a not in (g.channel_axis, g.channel_axis + 1)]
     if g.rank == 1 and not g.channels_last:
-        return jnp.stack(_sum_together(products, axes), axis=-1)
+        # A reduction of several arrays over a sharded batch would gather it, so that comes after.
+        return jnp.stack(_sum_together(products, axes[1:]), axis=-1).sum(0)
     # XLA vectorizes along the innermost axis only if the summed one is short enough to unroll.
     axis, count = axes[1], g.grid[0]
     rows = next((n for n in range(ROWS_PER_SUM, 4, -1) if count % n == 0), min(count, ROWS_PER_SUM))
@@ -193,10 +214,3 @@ def _sum_positions(g: Geometry, products: list[Array]) -> Array:
 def _sum_together(arrays: list[Array], axes: list[int]) -> list[Array]:
     zeros = [np.zeros((), array.dtype) for array in arrays]
     return lax.reduce(arrays, zeros, lambda a, b: list(map(lax.add, a, b)), axes)
-
-
-def _strided(array: Array, first: int, starts: list[int], counts: Ints, strides: Ints) -> Array:
-    begin, end, step = [0] * array.ndim, list(array.shape), [1] * array.ndim
-    for axis, (start, count, stride) in enumerate(zip(starts, counts, strides, strict=True), first):
-        begin[axis], end[axis], step[axis] = start, start + covered_size(count, 1, stride), stride
-    return lax.slice(array, begin, end, step)

@@ -9,7 +9,7 @@ from math import prod
 from jax import Array, lax
 
 from jconv._algorithms.problem import Problem
-from jconv._arrays import VECTOR_LANES, axes_of, permute, split_axis
+from jconv._arrays import VECTOR_LANES, axes_of, permute, reordered, split_axis
 from jconv._geometry import Geometry
 from jconv._windows import overlap_add, windows
 
@@ -21,7 +21,7 @@ class Matrices:
         self.problem = p
         channels_last = p.geometry.channels_last
         if p.weight_outweighs_windows:  # Follow the weight's order, so that it is not copied.
-            self.by_rows, channels_inner = True, not p.taps_last
+            self.by_rows, channels_inner = True, p.channels_inner or not p.taps_last
         else:
             copies_slivers = p.op != "scatter" and p.overlapping and p.x_channels < VECTOR_LANES
             self.by_rows = channels_inner = channels_last and not copies_slivers
@@ -36,10 +36,11 @@ class Matrices:
 
     def of_windows(self, g: Geometry, x: Array) -> Array:
         rows, columns = self._oriented(self.depth, self.by_rows)
-        layout = self._with_groups_inside(rows + columns).replace("GI", "C")
+        order = self._with_groups_inside(rows + columns)
+        layout = order.replace("GI", "C")
         patches = windows(g, x, layout)
         patches = split_axis(patches, axes_of(layout, patches.ndim)["C"][0], g.groups)
-        return self._stacked(g, patches, layout.replace("C", "GI"), self.stack, rows, columns)
+        return self._stacked(g, patches, order, self.stack, rows, columns)
 
     def to_image(self, g: Geometry, matrices: Array) -> Array:
         order = "".join(self._oriented(self.depth, self.by_rows))
@@ -49,9 +50,15 @@ class Matrices:
         return overlap_add(g, lax.collapse(patches, axis, axis + 2), layout.replace("GI", "C"))
 
     def of_grid(self, g: Geometry, y: Array, by_rows: bool) -> Array:
+        rows, columns = self._oriented("O", by_rows)
+        layout, order = g.layout.replace("C", "GO"), self.stack + rows + columns
         y = split_axis(y, g.channel_axis, g.groups)
-        layout = g.layout.replace("C", "GO")
-        return self._stacked(g, y, layout, self.stack, *self._oriented("O", by_rows))
+        before, after = (
+            [a for a in axes if prod(self._shape(g, a)) != 1] for axes in (layout, order)
+        )
+        # Left alone, XLA folds a transpose into the product, and YNNPACK takes none on the left.
+        y = (permute if before == after else reordered)(y, layout, order)
+        return self._stacked(g, y, order, self.stack, rows, columns)
 
     def to_grid(self, g: Geometry, matrices: Array) -> Array:
         source = self.stack + "".join(self._oriented("O", self.by_rows))
@@ -62,6 +69,8 @@ class Matrices:
         p, g = self.problem, self.problem.geometry
         order = ("O", self.depth) if outputs_first else (self.depth, "O")
         w = self._stacked(g, split_axis(w, 0, g.groups), "GOIK", "G", *order)
+        if not self.by_rows and outputs_first != p.taps_last:  # A transposed left operand.
+            w = lax.optimization_barrier(w)
         return lax.broadcast(w, (p.batch,)) if self.per_example else w
 
     def to_weight(self, matrices: Array) -> Array:
@@ -72,8 +81,6 @@ class Matrices:
         """Multiply two stacks, with the right matrices `transposed` or not."""
         stack = tuple(range(len(self.stack)))
         summed = ((left.ndim - 1,), (right.ndim - (1 if transposed else 2),))
-        # The barrier keeps a transpose out of the product: YNNPACK takes none on the left.
-        left = lax.optimization_barrier(left)
         p = self.problem
         return lax.dot_general(left, right, (summed, (stack, stack)), p.precision, p.sum_dtype)
 

@@ -36,6 +36,7 @@ class Problem:
     causal: bool  # No result may depend on a later sample, not even by rounding.
     taps_last: bool  # The caller's weight has its kernel axes last in memory.
     platform: str
+    channels_inner: bool = False  # With `taps_last`, its order is not OIK but OKI.
 
     @property
     def x_shape(self) -> Ints:
@@ -55,8 +56,8 @@ class Problem:
     def shapes(self) -> tuple[Ints, Ints, Ints]:
         """The shapes of the two operands and of the result."""
         shapes = {"x": self.x_shape, "y": self.y_shape, "w": self.w_shape}
-        first, second, result = ARRAYS[self.op]
-        return shapes[first], shapes[second], shapes[result]
+        first, second, result = (shapes[name] for name in ARRAYS[self.op])
+        return first, second, result
 
     @property
     def positions(self) -> int:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jconv._algorithms.problem import ARRAYS, Problem, mirror_weight
-from jconv._arrays import for_each_block, reordered, slice_at, write_at
+from jconv._arrays import for_each_block, permute, reordered, slice_at, write_at
 
 Runner = Callable[[Problem, Array, Array], Array]
 
@@ -34,15 +34,25 @@ def run_in_other_layout(run: Runner, p: Problem, a: Array, b: Array) -> Array:
 def run_by_groups(run: Runner, p: Problem, a: Array, b: Array, limit: int) -> Array:
     """Loop over the groups, `limit` at a time. They share nothing, so no work is repeated."""
     g = p.geometry
-    axes = [0 if name == "w" else g.channel_axis for name in ARRAYS[p.op]]
-    widths = [shape[axis] // g.groups for shape, axis in zip(p.shapes, axes, strict=True)]
+    names = ARRAYS[p.op]
+    # Slice the weight in the order in which it is stored, or XLA first copies all of it.
+    stored = "OIK" if p.taps_last else "KIO"
+    axes = [(0 if p.taps_last else g.rank + 1) if name == "w" else g.channel_axis for name in names]
+
+    def to_stored(name: str, array: Array) -> Array:
+        return permute(array, "OIK", stored) if name == "w" else array
+
+    def from_stored(name: str, array: Array) -> Array:
+        return permute(array, stored, "OIK") if name == "w" else array
+
+    *operands, zeros = map(to_stored, names, (a, b, jnp.zeros(p.shapes[2], p.sum_dtype)))
 
     def step(start: Any, groups: int, result: Array) -> Array:
-        first, second = (
-            slice_at(array, start * width, groups * width, axis)
-            for array, width, axis in zip((a, b), widths, axes, strict=False)
-        )
-        part = run(replace(p, geometry=replace(g, groups=groups)), first, second)
-        return write_at(result, part, start * widths[2], axes[2])
+        parts = []
+        for name, array, axis in zip(names, operands, axes, strict=False):
+            width = array.shape[axis] // g.groups
+            parts.append(from_stored(name, slice_at(array, start * width, groups * width, axis)))
+        part = to_stored(names[2], run(replace(p, geometry=replace(g, groups=groups)), *parts))
+        return write_at(result, part, start * (result.shape[axes[2]] // g.groups), axes[2])
 
-    return for_each_block(g.groups, limit, step, jnp.zeros(p.shapes[2], p.sum_dtype))
+    return from_stored(names[2], for_each_block(g.groups, limit, step, zeros))

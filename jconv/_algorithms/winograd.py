@@ -18,12 +18,12 @@ from jconv._algorithms import matmul
 from jconv._algorithms.problem import Problem
 from jconv._algorithms.rewrites import run_in_other_layout, run_mirrored
 from jconv._arrays import permute, reordered, split_axis, total, zero_pad
-from jconv._geometry import ceil_div, with_item
+from jconv._geometry import Geometry, ceil_div, with_item
 from jconv._windows import padded_image
 
 TILE_BYTES = 32 << 20
 TILE = 4  # Outputs per transform, and the most taps per piece.
-POINTS = (0, 1, -1, 2, -0.5, 0.5, -2)  # Mixing 2 with -1/2 rounds half as badly as 2 with -2.
+POINTS = (0, 1, -1, 2, -0.5, 0.5)  # And infinity. Magnitudes near 1 keep rounding errors small.
 
 
 def declines(p: Problem) -> str | None:
@@ -37,6 +37,16 @@ def declines(p: Problem) -> str | None:
     if g.kernel[0] < 2:
         return "it needs at least 2 taps on the first spatial axis"
     return None
+
+
+def pieces(g: Geometry) -> int:
+    return ceil_div(g.kernel[0], TILE)
+
+
+def saving(g: Geometry) -> float:
+    """The products of a direct sum over this algorithm's, whose last tile may be partly empty."""
+    tiles = ceil_div(g.grid[0], TILE * g.dilation[0]) * g.dilation[0]
+    return g.grid[0] * g.kernel[0] / (tiles * pieces(g) * (TILE + min(g.kernel[0], TILE) - 1))
 
 
 def run(p: Problem, a: Array, b: Array) -> Array:
@@ -77,7 +87,7 @@ class _Transforms:
         g = self.geometry = p.geometry
         self.dtype = p.sum_dtype
         self.taps = min(g.kernel[0], TILE)
-        self.pieces = ceil_div(g.kernel[0], TILE)
+        self.pieces = pieces(g)
         self.points = TILE + self.taps - 1
         self.dilation = g.dilation[0]
         self.tiles = ceil_div(g.grid[0], TILE * self.dilation)
@@ -93,7 +103,7 @@ class _Transforms:
             padding=((0, 0),) * len(size),
             groups=self.points * g.groups,
         )
-        self.inner = replace(p, geometry=inner, dtype=self.dtype, taps_last=False)
+        self.inner = replace(p, geometry=inner, dtype=self.dtype, channels_inner=True)
 
     def image(self, x: Array) -> Array:
         count = self.inner.geometry.size[0]
@@ -112,9 +122,13 @@ class _Transforms:
         return y[:, : self.geometry.grid[0]]
 
     def weight(self, w: Array) -> Array:
-        w = zero_pad(reordered(w, "OIK", "KIO"), 0, [(0, self.pieces * self.taps - w.shape[2])])
-        taps = jnp.unstack(split_axis(w, 0, self.pieces)[:, :, None], axis=1)
-        return lax.collapse(permute(self._combine(self.for_weight, taps, 0), "PKIO", "POIK"), 0, 2)
+        layout = "OKI" if self.inner.taps_last else "KIO"
+        axis = layout.index("K")
+        w = reordered(w, "OIK", layout) if self.inner.taps_last else permute(w, "OIK", layout)
+        w = zero_pad(w, axis, [(0, self.pieces * self.taps - w.shape[axis])])
+        w = jnp.expand_dims(split_axis(w, axis, self.pieces), axis + 2)
+        w = self._combine(self.for_weight, jnp.unstack(w, axis=axis + 1), 0)
+        return lax.collapse(permute(w, "P" + layout, "POIK"), 0, 2)
 
     def weight_back(self, w: Array) -> Array:
         points = jnp.unstack(split_axis(w, 0, self.points))

@@ -60,7 +60,7 @@ def shift_left(value: Array, count: Array) -> Array:
 
 
 def saturate(wrapped: Array, estimate: Array) -> Array:
-    """Replace an int32 sum that has wrapped, as its float32 `estimate` shows, by the nearest bound."""
+    """Where its float32 `estimate` shows that an int32 sum has wrapped, take the nearest bound."""
     overflowed = jnp.abs(estimate - wrapped.astype(np.float32)) > 2.0**31
     return jnp.where(overflowed, jnp.where(estimate < 0, INT32_MIN, INT32_MAX), wrapped)
 

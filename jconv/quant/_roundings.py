@@ -36,7 +36,7 @@ def _glow(sums: Array, x_scale: Array, weight_scale: Array, out_scale: Array) ->
 
 
 def glow_parameters(m: Array) -> FixedPoint:
-    return FixedPoint(*materialized(lambda m: jnp.stack(FixedPoint.from_scale(m)), m))
+    return FixedPoint(*materialized(lambda: jnp.stack(FixedPoint.from_scale(m))))
 
 
 def _tflite(sums: Array, x_scale: Array, weight_scale: Array, out_scale: Array) -> Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jconv._arrays import split_axis
+from jconv._arrays import materialized, split_axis
 from jconv._geometry import Geometry
 from jconv._layer import Layer
 from jconv._operands import per_channel
@@ -28,7 +28,9 @@ def exact_sums(
     if not layer.transposed and layer.mode == "zeros":
         # With the zero point as padding, every window has all its taps.
         config = g.shape((0, 0, 0), (0, 0, 0), tuple((*pair, 0) for pair in g.padding))
-        x, g = lax.pad(x, x_zero.astype(np.int8), config), g.prepadded(g.padded_size)
+        if any(map(any, g.padding)):
+            x = materialized(lambda x: lax.pad(x, x_zero.astype(np.int8), config), x)
+        g = g.prepadded(g.padded_size)
 
     def centred_sums(layer: Layer, w: Array) -> Array:
         """The sums of (x - x_zero) * w."""

@@ -1,0 +1,80 @@
+"""Check that cost grows with the work: time and memory at ten times the batch, and overheads."""
+
+import argparse
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+import jconv
+from benchmarks import jax_ops, workloads
+from benchmarks.timing import keep_freed_memory, race
+from benchmarks.workloads import Workload
+
+FACTOR = 10
+MEMORY_FLOOR = 256 << 20
+
+
+def _compile(row: Workload, last: bool, training: bool) -> tuple[float, float, Callable[[], Any]]:
+    """Seconds to compile, temporary memory as a share of its allowance, and a maker of calls."""
+    form = jax_ops.with_jconv(row, last)
+    arrays = form.arrange([np.broadcast_to(np.ones((), a[1]), a[0]) for a in row.input_types()])
+    function: Callable[..., Any] = form.function
+    if training:
+        result = jax.eval_shape(function, *arrays)
+        function, arrays = (
+            jax_ops.training(function),
+            [np.broadcast_to(np.float32(1), result.shape), *arrays],
+        )
+    start = time.perf_counter()
+    executable = (
+        jax.jit(function).lower(*(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arrays)).compile()
+    )
+    seconds = time.perf_counter() - start
+    memory: Any = executable.memory_analysis()
+    allowance = max(MEMORY_FLOOR, 4 * (memory.argument_size_in_bytes + memory.output_size_in_bytes))
+
+    def make_call() -> Callable[[], Any]:
+        on_device = jax.device_put([np.ascontiguousarray(array) for array in arrays])
+        return lambda: jax.block_until_ready(executable(*on_device))
+
+    return seconds, memory.temp_size_in_bytes / allowance, make_call
+
+
+def eager_overhead() -> float:
+    """The microseconds that a small eager call takes beyond a jitted lax call."""
+    x, w = jax.device_put([np.ones((1, 4, 8, 8), np.float32), np.ones((4, 4, 3, 3), np.float32)])
+    plain = jax.jit(lambda x, w: lax.conv(x, w, (1, 1), "SAME"))
+    times = race({
+        "jconv": lambda: jconv.conv2d(x, w, stride=1, padding=[1, 1]).block_until_ready(),
+        "lax": lambda: plain(x, w).block_until_ready(),
+    })  # fmt: skip
+    return 1e3 * (times["jconv"] - times["lax"])
+
+
+def main() -> None:
+    keep_freed_memory()
+    parser = argparse.ArgumentParser("python -m benchmarks.scaling", description=__doc__)
+    parser.add_argument("rows", nargs="*", help="names or groups of workloads.json (default: all)")
+    args = parser.parse_args()
+    print(f"Channels first, then last. The last two columns are at {FACTOR} times the batch.\n")
+    print("| row | compile, s | training compile, s | time per FLOP | memory |")
+    print("| --- " * 5 + "|")
+    for row in workloads.select(args.rows):
+        columns = []
+        for last in (False, True):
+            seconds, _, small = _compile(row, last, training=False)
+            _, share, large = _compile(row.with_batch_times(FACTOR), last, training=False)
+            training = _compile(row, last, training=True)[0] if "training" in row.modes else np.nan
+            times = race({1: small(), FACTOR: large()}, turn_seconds=0.05)
+            columns.append((seconds, training, times[FACTOR] / times[1] / FACTOR, share))
+        cells = [f"{first:.2f}, {last:.2f}" for first, last in zip(*columns, strict=True)]
+        print(f"| {row.name} | {' | '.join(cells)} |", flush=True)
+    print(f"\nA small eager call takes {eager_overhead():.0f} microseconds more than jitted lax.")
+
+
+if __name__ == "__main__":
+    main()

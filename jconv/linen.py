@@ -1,0 +1,50 @@
+"""Drop-ins for `flax.linen.Conv` and `flax.linen.ConvTranspose`, with the same parameter trees."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from flax import linen
+from jax import Array
+
+from jconv import _flax, lax
+
+__all__ = ["Conv", "ConvTranspose"]
+
+
+class Conv(linen.Conv):
+    """`flax.linen.Conv`, by jconv's algorithms."""
+
+    conv_general_dilated: Any = lax.conv_general_dilated
+
+
+class ConvTranspose(linen.ConvTranspose):
+    """`flax.linen.ConvTranspose`, by jconv's algorithms and with two more arguments.
+
+    Attributes:
+        output_padding: Cells added at the end of each spatial axis, as in PyTorch.
+        feature_group_count: The number of groups. The kernel is then `(K..., Cin/g, Cout)`, or
+            `(K..., Cout/g, Cin)` with `transpose_kernel`.
+    """
+
+    output_padding: int | Sequence[int] = 0
+    feature_group_count: int = 1
+
+    @linen.compact
+    def __call__(self, inputs: Array) -> Array:
+        shape = _flax.kernel_shape(
+            self.kernel_size,
+            inputs.shape[-1],
+            self.features,
+            self.feature_group_count,
+            self.transpose_kernel,
+        )
+        kernel = _flax.masked(
+            self.param("kernel", self.kernel_init, shape, self.param_dtype), self.mask
+        )
+        bias = (
+            self.param("bias", self.bias_init, (self.features,), self.param_dtype)
+            if self.use_bias
+            else None
+        )
+        arrays: Any = self.promote_dtype(inputs, kernel, bias, dtype=self.dtype)
+        return _flax.apply_transposed(self, *arrays)

@@ -1,0 +1,61 @@
+"""Drop-ins for `flax.nnx.Conv` and `flax.nnx.ConvTranspose`, with the same parameter trees."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from flax import nnx
+from jax import Array
+
+from jconv import _flax, lax
+
+__all__ = ["Conv", "ConvTranspose"]
+
+
+class Conv(nnx.Conv):
+    """`flax.nnx.Conv`, by jconv's algorithms."""
+
+    def __init__(
+        self, *args: Any, conv_general_dilated: Any = lax.conv_general_dilated, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, conv_general_dilated=conv_general_dilated, **kwargs)
+
+
+class ConvTranspose(nnx.ConvTranspose):
+    """`flax.nnx.ConvTranspose`, by jconv's algorithms and with two more arguments.
+
+    Args:
+        output_padding: Cells added at the end of each spatial axis, as in PyTorch.
+        feature_group_count: The number of groups. The kernel is then `(K..., Cin/g, Cout)`, or
+            `(K..., Cout/g, Cin)` with `transpose_kernel`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: int | Sequence[int],
+        strides: int | Sequence[int] | None = None,
+        *,
+        output_padding: int | Sequence[int] = 0,
+        feature_group_count: int = 1,
+        transpose_kernel: bool = False,
+        kernel_init: Any = nnx.initializers.lecun_normal(),  # noqa: B008 (a pure function)
+        **kwargs: Any,
+    ) -> None:
+        shape = _flax.kernel_shape(
+            kernel_size, in_features, out_features, feature_group_count, transpose_kernel
+        )
+
+        def grouped_init(key: Array, _: Any, dtype: Any) -> Array:
+            return kernel_init(key, shape, dtype)
+
+        kwargs |= {"transpose_kernel": transpose_kernel, "kernel_init": grouped_init}
+        super().__init__(in_features, out_features, shape[:-2], strides, **kwargs)
+        self.kernel_shape = shape
+        self.output_padding = output_padding
+        self.feature_group_count = feature_group_count
+
+    def __call__(self, inputs: Array) -> Array:
+        bias = None if self.bias is None else self.bias[...]
+        arrays = inputs, _flax.masked(self.kernel[...], self.mask), bias
+        return _flax.apply_transposed(self, *self.promote_dtype(arrays, dtype=self.dtype))
