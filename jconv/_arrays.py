@@ -113,11 +113,13 @@ def materialized(compute: Callable[..., Array], *operands: Array) -> Array:
     return lax.platform_dependent(*operands, cpu=on_cpu, default=traced)
 
 
-def reordered(array: Array, source: str, target: str) -> Array:
-    """Permute in a loop of its own."""
-    if can_pin_layouts.get():
-        return materialized(lambda: permute(array, source, target))
-    return lax.optimization_barrier(permute(array, source, target))
+def reordered(array: Array, source: str, target: str, shape: Ints | None = None) -> Array:
+    """Permute in a loop of its own, after a reshape to `shape` that would cost a copy outside."""
+
+    def compute() -> Array:
+        return permute(array.reshape(shape or array.shape), source, target)
+
+    return materialized(compute) if can_pin_layouts.get() else lax.optimization_barrier(compute())
 
 
 def shifted(array: Array, first_axis: int, starts: Ints, counts: Ints, strides: Ints) -> Array:

@@ -59,6 +59,10 @@ def with_item(values: tuple[Any, ...], axis: int, value: Any) -> tuple[Any, ...]
     return (*values[:axis], value, *values[axis + 1 :])
 
 
+def interleaved(first: Ints, second: Ints) -> Ints:
+    return tuple(value for pair in zip(first, second, strict=True) for value in pair)
+
+
 @dataclass(frozen=True)
 class Geometry:
     """Tap k of window i reads cell `i*stride + k*dilation - before` of the image.
@@ -141,6 +145,10 @@ class Geometry:
             name: with_item(getattr(self, name), axis, value) for name, value in values.items()
         }
         return replace(self, **changes)
+
+    def on_axes(self, axes: slice) -> Self:
+        per_axis = ("size", "grid", "kernel", "stride", "dilation", "padding")
+        return replace(self, **{name: getattr(self, name)[axes] for name in per_axis})
 
     def mirrored(self) -> Self:
         """Swap image and grid. At stride 1, its gather with a flipped kernel is our scatter."""

@@ -14,7 +14,8 @@ from jconv._arrays import accumulation_dtype, materialized, split_axis
 from jconv._borders import extend, retract
 from jconv._geometry import Geometry, Ints
 from jconv._multilinear import Call, MappedAxes, Multilinear
-from jconv._windows import overlap_add, windows
+from jconv._overlap import overlap_add
+from jconv._windows import windows
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,34 +1,23 @@
-"""Cutting an image into windows, and adding windows back up: shared by patches and convolutions.
+"""Cutting an image into windows, for unfold and for the convolution algorithms.
 
 A layout of columns orders N (batch), C (channels), K (the kernel axes) and S (the window grid).
 """
 
-import itertools
-from collections.abc import Callable
 from functools import partial
-from math import prod
-from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jconv._arrays import (
     VECTOR_LANES,
-    add_at,
-    axes_of,
     can_pin_layouts,
-    for_each_block,
     materialized,
-    permute,
-    slice_at,
+    reordered,
+    split_axis,
     total,
     zero_pad,
 )
-from jconv._geometry import Geometry, Ints, ceil_div, covered_size, extent, with_item
-
-# More terms than this in one fused loop compile slowly and spill registers.
-MAX_UNROLLED_TERMS = 81
+from jconv._geometry import Geometry, Ints, ceil_div, interleaved
 
 
 def padded_image(geometry: Geometry, x: Array, lengths: Ints) -> Array:
@@ -43,9 +32,17 @@ def windows(geometry: Geometry, x: Array, layout: str) -> Array:
     g = geometry
     by_taps = g.blocks == g.grid or layout.index("K") < layout.index("S")
     steps = g.stride if by_taps else g.dilation
-    padded = padded_image(
-        g, x, tuple(ceil_div(n, step) * step for n, step in zip(g.covered, steps, strict=True))
+    lengths = tuple(
+        # An image that already splits into whole blocks is not cropped, which would copy it.
+        size
+        if before == 0 and size >= needed and size % step == 0
+        else ceil_div(needed, step) * step
+        for size, needed, step, (before, _) in zip(g.size, g.covered, steps, g.padding, strict=True)
     )
+    padded = padded_image(g, x, g.block_aligned if g.blocks == g.grid else lengths)
+    long_hops = g.stride[0] >= 2 * VECTOR_LANES and g.blocks != g.grid and g.dilation == (1,)
+    if long_hops and layout == "NCKS" and not g.channels_last:
+        return _frames(g, padded)
     long_runs = g.channels_last and layout.endswith("C") and x.shape[-1] >= 4 * VECTOR_LANES
     # With long runs, the loop is as fast with the reader's reshape inside it.
     if long_runs or g.taps == 1 or not can_pin_layouts.get():
@@ -53,12 +50,23 @@ def windows(geometry: Geometry, x: Array, layout: str) -> Array:
     return materialized(partial(_windows, g, layout), padded)
 
 
+def _frames(g: Geometry, x: Array) -> Array:
+    """1-D windows far apart: transpose the signal once, not once per window that overlaps it."""
+    (kernel,), (stride,), (batch, channels, length) = g.kernel, g.stride, x.shape
+    phases = reordered(x, "NCBP", "NCPB", (batch, channels, length // stride, stride))
+    hops = g.with_axis(0, kernel=ceil_div(kernel, stride), stride=1).prepadded(phases.shape[-1:])
+    columns = split_axis(_windows(hops, "NCKS", lax.collapse(phases, 1, 3)), 1, channels)
+    return columns.swapaxes(2, 3).reshape(batch, channels, hops.taps * stride, *g.grid)[
+        :, :, :kernel
+    ]
+
+
 def _windows(g: Geometry, layout: str, x: Array) -> Array:
     first = g.first_spatial_axis
     grid_axes = range(first, first + 2 * g.rank, 2)
     kernel_axes = range(first + 1, first + 2 * g.rank, 2)
     if g.blocks == g.grid:  # The windows do not overlap, so each is part of one block.
-        x = x.reshape(*x.shape[:first], *_interleaved(g.grid, g.stride), *x.shape[first + g.rank :])
+        x = x.reshape(*x.shape[:first], *interleaved(g.grid, g.stride), *x.shape[first + g.rank :])
         for axis, span, dilation in zip(kernel_axes, g.window, g.dilation, strict=True):
             x = lax.slice_in_dim(x, 0, span, dilation, axis)
     elif layout.index("K") < layout.index("S"):
@@ -81,7 +89,7 @@ def _gather_lattice(
     first, (outer_counts, outer_steps), (counts, steps) = g.first_spatial_axis, outer, inner
     blocks = tuple(x.shape[first + axis] // step for axis, step in enumerate(steps))
     leading, trailing = x.shape[:first], x.shape[first + g.rank :]
-    x = x.reshape(*leading, *_interleaved(blocks, steps), *trailing)
+    x = x.reshape(*leading, *interleaved(blocks, steps), *trailing)
     shape = (*outer_counts, 2 * g.rank)
     indices = []
     for axis, (outer_step, step) in enumerate(zip(outer_steps, steps, strict=True)):
@@ -95,144 +103,5 @@ def _gather_lattice(
         collapsed_slice_dims=phase_axes,
         start_index_map=tuple(range(first, first + 2 * g.rank)),
     )
-    sizes = (*leading, *_interleaved(counts, (1,) * g.rank), *trailing)
+    sizes = (*leading, *interleaved(counts, (1,) * g.rank), *trailing)
     return lax.gather(x, total(indices), numbers, sizes, mode="promise_in_bounds")
-
-
-def overlap_add(geometry: Geometry, columns: Array, layout: str) -> Array:
-    """Add each window's values to the cells that it covers: the adjoint of `windows`."""
-    g = geometry
-    axes = axes_of(layout, columns.ndim)
-    shape = g.shape(columns.shape[axes["N"][0]], columns.shape[axes["C"][0]], g.size)
-    if split := tap_split(g, MAX_UNROLLED_TERMS):
-        add_block = partial(overlap_add, layout=layout)
-        return sum_tap_blocks(g, split, add_block, columns, axes["K"][0], shape, columns.dtype)
-    blocks = tuple(map(ceil_div, g.size, g.stride))
-
-    def term(columns: Array, taps: tuple[range, ...], shifts: Ints) -> Array:
-        part = take_taps(columns, axes["K"][0], taps)
-        padding = [(s, n - s - count) for s, n, count in zip(shifts, blocks, g.grid, strict=True)]
-        part = zero_pad(part, axes["S"][0], padding)
-        part = permute(part, layout, g.layout.replace("S", "SK"))
-        return interleave_axes(part, g.first_spatial_axis, g.rank)
-
-    return sum_phases(g, term, columns, shape)
-
-
-def take_taps(array: Array, first_axis: int, taps: tuple[range, ...]) -> Array:
-    starts, limits = [0] * array.ndim, list(array.shape)
-    for axis, run in enumerate(taps, first_axis):
-        starts[axis], limits[axis] = run.start, run.stop
-    return lax.slice(array, starts, limits)
-
-
-def interleave_axes(array: Array, first: int, rank: int) -> Array:
-    """Reorder axes (a1, a2, ..., b1, b2, ...), which start at `first`, to (a1, b1, a2, b2, ...)."""
-    axes = tuple(range(array.ndim))
-    middle, end = first + rank, first + 2 * rank
-    return lax.transpose(
-        array, (*axes[:first], *_interleaved(axes[first:middle], axes[middle:end]), *axes[end:])
-    )
-
-
-class _Run(NamedTuple):
-    """Neighbouring phases that neighbouring taps feed alike, so one slice serves them all."""
-
-    width: int
-    sources: list[tuple[int, int]]  # The first tap, and how many blocks it moves a window.
-
-
-def _runs(kernel: int, stride: int, dilation: int, before: int) -> list[_Run]:
-    phases: list[list[tuple[int, int]]] = [[] for _ in range(stride)]
-    for tap in range(kernel):
-        shift, phase = divmod(tap * dilation - before, stride)
-        phases[phase].append((tap, shift))
-    runs = [_Run(1, phases[0])]
-    for sources in phases[1:]:
-        last = runs[-1]
-        if sources == [(tap + last.width, shift) for tap, shift in last.sources]:
-            runs[-1] = _Run(last.width + 1, last.sources)
-        else:
-            runs.append(_Run(1, sources))
-    return runs
-
-
-def _axis_runs(g: Geometry) -> list[list[_Run]]:
-    return list(map(_runs, g.kernel, g.stride, g.dilation, [before for before, _ in g.padding]))
-
-
-def sum_phases(
-    g: Geometry, term: Callable[[Array, tuple[range, ...], Ints], Array], source: Array, shape: Ints
-) -> Array:
-    """Build an image of `shape` phase by phase, so that no work goes to the stride's gaps.
-
-    Cell `block*stride + phase` sums the taps that land on its phase. `term(source, taps, shifts)`
-    gives their values for windows `block - shift`, with a block and a tap axis per spatial axis.
-    """
-    first = g.first_spatial_axis
-    leading, trailing = shape[:first], shape[first + g.rank :]
-    blocks = tuple(map(ceil_div, g.size, g.stride))
-    axis_runs = _axis_runs(g)
-
-    def build(source: Array, chosen: tuple[_Run, ...] = ()) -> Array:
-        axis = len(chosen)
-        if axis < g.rank:
-            parts = [build(source, (*chosen, run)) for run in axis_runs[axis]]
-            return lax.concatenate(parts, first + 2 * axis + 1)
-        widths = tuple(run.width for run in chosen)
-        terms = [
-            term(
-                source,
-                tuple(range(tap, tap + w) for (tap, _), w in zip(sources, widths, strict=True)),
-                tuple(shift for _, shift in sources),
-            )
-            for sources in itertools.product(*(run.sources for run in chosen))
-        ]
-        if not terms:
-            return jnp.zeros((*leading, *_interleaved(blocks, widths), *trailing), source.dtype)
-        return total(terms)
-
-    lengths = tuple(count * stride for count, stride in zip(blocks, g.stride, strict=True))
-    # A few terms in long runs are as fast fused into their reader.
-    fuses = g.taps == 1 or (g.stride[-1] >= 2 * VECTOR_LANES and g.taps <= 8 * prod(g.stride))
-    image = build(source) if fuses else materialized(build, source)
-    image = image.reshape(*leading, *lengths, *trailing)
-    return lax.slice(image, (0,) * len(shape), shape)
-
-
-def tap_split(g: Geometry, max_terms: int) -> tuple[int, int] | None:
-    """If `sum_phases` would unroll too much: the kernel axis to loop over, and the taps a turn."""
-    counts = [sum(len(run.sources) for run in runs) for runs in _axis_runs(g)]
-    if prod(counts) <= max(max_terms, 1):
-        return None
-    axis = next(axis for axis, count in enumerate(counts) if count > 1)
-    return axis, max(1, g.kernel[axis] * max_terms // (2 * prod(counts)))
-
-
-def sum_tap_blocks(
-    g: Geometry,
-    split: tuple[int, int],
-    scatter: Callable[[Geometry, Array], Array],
-    per_tap: Array,
-    first_kernel_axis: int,
-    shape: Ints,
-    dtype: Any,
-) -> Array:
-    """Scatter a long kernel in a loop, a block of the taps of `per_tap` at a time."""
-    axis, limit = split
-    image_axis = g.first_spatial_axis + axis
-
-    def add_block(start: Any, taps: int, image: Array) -> Array:
-        size = covered_size(g.grid[axis], extent(taps, g.dilation[axis]), g.stride[axis])
-        block = g.with_axis(axis, kernel=taps, size=size, padding=(0, 0))
-        part = scatter(block, slice_at(per_tap, start, taps, first_kernel_axis + axis))
-        return add_at(image, part, start * g.dilation[axis], image_axis)
-
-    image = jnp.zeros(with_item(shape, image_axis, g.covered[axis]), dtype)
-    image = for_each_block(g.kernel[axis], limit, add_block, image)
-    before, after = g.padding_to(g.covered)[axis]
-    return zero_pad(image, image_axis, [(-before, -after)])
-
-
-def _interleaved(first: Ints, second: Ints) -> Ints:
-    return tuple(itertools.chain(*zip(first, second, strict=True)))

@@ -141,3 +141,27 @@ def test_non_finite_values_never_flow_back_in_time(rng, algorithm, op, stride):
     x[..., 10] = np.inf
     y = np.array(op(x, w, stride=stride, padding="causal", algorithm=algorithm))
     assert np.isfinite(y[..., : 10 * stride]).all() and not np.isfinite(y[..., 10 * stride]).any()
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "w", "options", "convolutions"),
+    [
+        (jconv.conv, (8, 64, 14, 14), (64, 64, 3, 3), {"padding": 1}, (1, 2)),
+        (jconv.conv, (8, 64, 14, 14), (64, 1, 3, 3), {"groups": 64}, (1, 0)),
+        (jconv.conv, (8, 64, 99), (64, 1, 3), {"groups": 64, "dilation": 8}, (0, 0)),
+        (jconv.conv, (8, 3, 32, 32), (64, 3, 16, 16), {"stride": 16}, (1, 1)),
+        (jconv.conv_transpose, (8, 64, 99), (64, 32, 4), {"stride": 2}, (0, 2)),
+        (jconv.conv_transpose, (1, 64, 4, 4, 4), (64, 1, 3, 3, 3), {"stride": 2}, (0, 2)),
+    ],
+)
+def test_cuda_keeps_lax_but_for_the_reported_cliffs(op, x, w, options, convolutions):
+    def forward(x, w):
+        return op(x, w, **options)
+
+    operands = [jax.ShapeDtypeStruct(shape, "float32") for shape in (x, w)]
+    for function, expected in zip(
+        (forward, jax.grad(lambda *a: forward(*a).sum(), (0, 1))), convolutions, strict=True
+    ):
+        text = jax.export.export(jax.jit(function), platforms=["cuda"])(*operands).mlir_module()
+        assert text.count("stablehlo.convolution") == expected
+        assert "stablehlo.while" not in text

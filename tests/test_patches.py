@@ -174,3 +174,11 @@ IMAGE = np.ones((1, 2, 4, 4), np.float32)
 def test_errors(function, arguments, message):
     with pytest.raises(ValueError, match=f"^jconv.{function}: .*{message}"):
         getattr(jconv, function)(*arguments)
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_frames_with_a_long_hop(rng, last):
+    x = normal(rng, 2, 3, 150)
+    expected = oracle.unfold(x, [37], [16], [(5, 0)], [1])
+    y = jconv.unfold(to_layout(x, last), [37], 1, [(5, 0)], 16, channels_last=last)
+    np.testing.assert_array_equal(y, to_layout(expected, last))

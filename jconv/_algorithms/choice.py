@@ -47,7 +47,7 @@ def _groups_are_thin(p: Problem) -> bool:
     """Whether a matrix product would reuse each copied value too few times to pay for the copy."""
     g = p.geometry
     if g.taps == 1:
-        limit = 4  # There is no copy to save.
+        limit = 128 if g.groups > 1 else 4  # The only copy to save is that which parts the groups.
     elif p.op == "correlate":
         limit = 64 if g.groups > 1 else 4
     else:
@@ -84,7 +84,8 @@ def _library_convolves_well(p: Problem) -> bool:
     if p.taps_last and p.weight_outweighs_windows:  # lax would reorder the weight.
         return False
     if p.x_channels < (4 * VECTOR_LANES if g.groups > 1 else VECTOR_LANES):
-        return False
+        # On a thin channels-last input, as in a stem, "matmul" would have to transpose the result.
+        return g.groups == 1 and g.channels_last and p.x_channels > 1 and p.y_channels >= 32
     # With 32 outputs or more, a product repays copying the windows of an image.
     wide = g.rank == 2 and p.y_channels >= 32 and (p.x_channels >= 32 or not g.channels_last)
     return not wide or (_FAST_ON_WIDE_IMAGES and g.channels_last)

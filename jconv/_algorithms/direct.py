@@ -28,7 +28,7 @@ from jconv._arrays import (
     zero_pad,
 )
 from jconv._geometry import Geometry, Ints, ceil_div
-from jconv._windows import (
+from jconv._overlap import (
     MAX_UNROLLED_TERMS,
     sum_phases,
     sum_tap_blocks,

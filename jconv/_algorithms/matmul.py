@@ -13,7 +13,7 @@ from jconv._geometry import Geometry
 
 WINDOW_TILE_BYTES = 4 << 20
 # Overlap-add pays for each tile with a pass over the image, so its tiles are larger.
-OVERLAP_TILE_BYTES = 24 << 20
+OVERLAP_TILE_BYTES = 14 << 20
 ACCELERATOR_TILE_BYTES = 1 << 30  # There, tiles only bound the memory.
 MIN_TILE_POSITIONS = 256  # Each tile packs the weight again.
 
@@ -37,7 +37,9 @@ def _better_mirrored(p: Problem) -> bool:
     if p.op == "correlate":
         return ratio < 0.5
     # Mirroring trades copying windows for overlap-add, which wins only on short rows of few taps.
-    adding_wins = not g.channels_last and g.taps <= 9 and g.grid[-1] < 128 and not p.is_integer
+    adding_wins = (
+        not g.channels_last and g.taps <= 9 and 24 <= g.grid[-1] < 128 and not p.is_integer
+    )
     return ratio < (2 if adding_wins == (p.op == "gather") else 0.5)
 
 
@@ -53,8 +55,10 @@ def _better_in_other_layout(p: Problem) -> bool:
         return False
     if p.weight_size > 4 * p.data_size:  # Then reorder the data to suit the weight.
         return g.channels_last == p.taps_last
-    if p.op == "scatter":  # Overlap-add of many taps needs a long innermost axis.
-        return g.channels_last and p.x_channels < VECTOR_LANES and g.taps > 8 * prod(g.stride)
+    if p.op == "scatter":
+        # Overlap-add of many taps needs a long innermost axis, and groups must not be interleaved.
+        thin = p.x_channels < VECTOR_LANES and g.taps > 8 * prod(g.stride)
+        return g.channels_last and (thin or g.groups > 1)
     # Windows are copied along the innermost axis, which should be the longer one.
     short_rows = g.grid[-1] < 6 * VECTOR_LANES and g.taps >= 2 * prod(g.stride)
     return not g.channels_last and short_rows and p.x_channels >= VECTOR_LANES

@@ -11,7 +11,8 @@ from jax import Array, lax
 from jconv._algorithms.problem import Problem
 from jconv._arrays import VECTOR_LANES, axes_of, permute, reordered, split_axis
 from jconv._geometry import Geometry
-from jconv._windows import overlap_add, windows
+from jconv._overlap import overlap_add
+from jconv._windows import windows
 
 
 class Matrices:
@@ -52,12 +53,16 @@ class Matrices:
     def of_grid(self, g: Geometry, y: Array, by_rows: bool) -> Array:
         rows, columns = self._oriented("O", by_rows)
         layout, order = g.layout.replace("C", "GO"), self.stack + rows + columns
-        y = split_axis(y, g.channel_axis, g.groups)
+        shape = tuple(self._shape(g, layout))
         before, after = (
             [a for a in axes if prod(self._shape(g, a)) != 1] for axes in (layout, order)
         )
         # Left alone, XLA folds a transpose into the product, and YNNPACK takes none on the left.
-        y = (permute if before == after else reordered)(y, layout, order)
+        y = (
+            permute(y.reshape(shape), layout, order)
+            if before == after
+            else reordered(y, layout, order, shape)
+        )
         return self._stacked(g, y, order, self.stack, rows, columns)
 
     def to_grid(self, g: Geometry, matrices: Array) -> Array:
