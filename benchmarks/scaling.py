@@ -71,7 +71,10 @@ def main() -> None:
             training = _compile(row, last, training=True)[0] if "training" in row.modes else np.nan
             times = race({1: small(), FACTOR: large()}, turn_seconds=0.05)
             columns.append((seconds, training, times[FACTOR] / times[1] / FACTOR, share))
-        cells = [f"{first:.2f}, {last:.2f}" for first, last in zip(*columns, strict=True)]
+        cells = [
+            "-" if np.isnan(first) else f"{first:.2f}, {last:.2f}"
+            for first, last in zip(*columns, strict=True)
+        ]
         print(f"| {row.name} | {' | '.join(cells)} |", flush=True)
     print(f"\nA small eager call takes {eager_overhead():.0f} microseconds more than jitted lax.")
 

@@ -9,7 +9,11 @@ from typing import TypeVar
 
 K = TypeVar("K", bound=Hashable)
 
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**33)}
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**32),
+    "MALLOC_TRIM_THRESHOLD_": str(2**33),
+    "MALLOC_ARENA_MAX": "1",  # The arenas of other threads map every block over 64 MB afresh.
+}
 
 
 def keep_freed_memory() -> None:

@@ -80,6 +80,8 @@ def accumulation_dtype(dtype: DTypeLike) -> np.dtype:
 
 def common_dtype(first: DTypeLike, second: DTypeLike) -> np.dtype:
     """Promote as `jax.numpy` does by default, even if the caller asked for strict promotion."""
+    if first != second:  # JAX does not promote 8-bit floats.
+        first, second = (np.float32 if "float8" in np.dtype(t).name else t for t in (first, second))
     with jax.numpy_dtype_promotion("standard"):
         return np.dtype(jnp.promote_types(first, second))
 

@@ -33,6 +33,7 @@ def public_op(
 
         def traced(options: tuple[tuple[str, Any], ...], operands: dict[str, Any]) -> Any:
             bound: Any = functools.partial(body, **dict(options))
+            operands = jax.tree.map(jax.numpy.asarray, operands)  # For jax.disable_jit.
             lead = None if replicated else operands.get(arrays[0])
             return _on_any_mesh(lambda operands: bound(**operands), operands, lead)
 

@@ -52,7 +52,8 @@ class Multilinear:
         self.defvjp = rule.defvjp
         self._rule, self._result_shape, self._vmapped = rule, result_shape, vmapped
         primitive = self._primitive = core.Primitive(f"jconv_{rule.fun.__name__}")
-        primitive.def_impl(jax.jit(primitive.bind, static_argnames="call"))
+        self._compiled = jax.jit(primitive.bind, static_argnames="call")
+        primitive.def_impl(self._run_eagerly)
         primitive.def_abstract_eval(self._result_type)
         for platform, name in _PLATFORMS.items():
             mlir.register_lowering(primitive, partial(self._lower, name), platform=platform)
@@ -69,6 +70,10 @@ class Multilinear:
             for array, axes in zip(arrays, varying, strict=True)
         ]
         return self._primitive.bind(*operands, call=call)
+
+    def _run_eagerly(self, *arrays: Array, call: Call) -> Array:
+        with jax.disable_jit(False):  # The body exists only as a lowering.
+            return self._compiled(*arrays, call=call)
 
     def _result_type(self, *types: Any, call: Call) -> Any:
         shape = self._result_shape(call, *(operand.shape for operand in types))

@@ -247,3 +247,16 @@ def test_lax_algorithm_is_one_dilated_convolution():
     run = jax.jit(lambda x, w: jconv.conv_transpose(x, w, stride=2, algorithm="lax"))
     text = run.lower(X, W).as_text()
     assert text.count("stablehlo.convolution") == 1 and "lhs_dilate = [2]" in text
+
+
+def test_without_jit():
+    with jax.disable_jit():
+        assert jax.grad(lambda w: jconv.conv(X, w, [1.0]).sum())(W).tolist() == X.tolist()
+
+
+def test_eight_bit_floats():
+    x = X.astype(jnp.float8_e4m3fn)
+    y, pullback = jax.vjp(lambda w: jconv.conv(x, w, activation="relu"), x)
+    (gradient,) = pullback(jnp.ones_like(y))
+    assert y.dtype == gradient.dtype == x.dtype
+    assert (y.item(), gradient.tolist()) == (14, X.tolist())

@@ -320,3 +320,18 @@ X, W = QArray(np.ones((1, 2, 4), np.int8), 1.0), QArray(np.ones((3, 2, 2), np.in
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@every_rounding
+def test_x64_changes_nothing(rng, rounding):
+    x, w, bias = normal(rng, 2, 4, 9), normal(rng, 4, 2, 3), normal(rng, 4)
+
+    def run():
+        options = {"out_scale": 0.05, "rounding": rounding, "activation": jconv.LeakyRelu(0.1)}
+        y = quant.conv_transpose(quant.quantize(x), quant.quantize(w), bias, 2, groups=2, **options)
+        return jax.tree.leaves(y)
+
+    with jax.enable_x64():
+        wide = run()
+    for actual, expected in zip(wide, run(), strict=True):
+        assert_array_equal(actual, expected, strict=True)
