@@ -1,5 +1,6 @@
 """Small array helpers that the formulations share."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import reduce
@@ -128,18 +129,15 @@ def shifted(array: Array, first_axis: int, starts: Ints, counts: Ints, strides: 
     """`counts` cells of consecutive axes, `strides` apart from `starts` on; zeros where outside."""
     begin, end, step = [0] * array.ndim, list(array.shape), [1] * array.ndim
     padding = []
-    for axis, (start, count, stride) in enumerate(
-        zip(starts, counts, strides, strict=True), first_axis
-    ):
+    for axis, start, count, stride in zip(itertools.count(first_axis), starts, counts, strides):
         cells = range(start, start + count * stride, stride)
-        inside = cells[
-            max(0, ceil_div(-start, stride)) : max(0, ceil_div(end[axis] - start, stride))
-        ]
-        begin[axis], end[axis], step[axis] = (
-            (inside[0], inside[-1] + 1, stride) if inside else (0, 0, 1)
-        )
-        before = cells.index(inside[0]) if inside else 0
-        padding.append((before, count - before - len(inside)))
+        first, stop = (max(0, ceil_div(edge - start, stride)) for edge in (0, end[axis]))
+        if inside := cells[first:stop]:
+            begin[axis], end[axis], step[axis] = inside[0], inside[-1] + 1, stride
+            padding.append((first, count - first - len(inside)))
+        else:
+            end[axis] = 0
+            padding.append((0, count))
     return zero_pad(lax.slice(array, begin, end, step), first_axis, padding)
 
 

@@ -17,7 +17,7 @@ from jconv._arrays import (
     total,
     zero_pad,
 )
-from jconv._geometry import Geometry, Ints, ceil_div, interleaved
+from jconv._geometry import Geometry, Ints, Pair, ceil_div, interleaved
 
 
 def padded_image(geometry: Geometry, x: Array, lengths: Ints) -> Array:
@@ -30,16 +30,12 @@ def padded_image(geometry: Geometry, x: Array, lengths: Ints) -> Array:
 def windows(geometry: Geometry, x: Array, layout: str) -> Array:
     """Copy out every window. No arithmetic touches the data, and no tap is unrolled."""
     g = geometry
-    by_taps = g.blocks == g.grid or layout.index("K") < layout.index("S")
-    steps = g.stride if by_taps else g.dilation
-    lengths = tuple(
-        # An image that already splits into whole blocks is not cropped, which would copy it.
-        size
-        if before == 0 and size >= needed and size % step == 0
-        else ceil_div(needed, step) * step
-        for size, needed, step, (before, _) in zip(g.size, g.covered, steps, g.padding, strict=True)
-    )
-    padded = padded_image(g, x, g.block_aligned if g.blocks == g.grid else lengths)
+    if g.blocks == g.grid:
+        lengths = g.block_aligned
+    else:
+        inner_steps = g.stride if layout.index("K") < layout.index("S") else g.dilation
+        lengths = tuple(map(_length_in_whole_steps, g.size, g.covered, inner_steps, g.padding))
+    padded = padded_image(g, x, lengths)
     long_hops = g.stride[0] >= 2 * VECTOR_LANES and g.blocks != g.grid and g.dilation == (1,)
     if long_hops and layout == "NCKS" and not g.channels_last:
         return _frames(g, padded)
@@ -50,15 +46,19 @@ def windows(geometry: Geometry, x: Array, layout: str) -> Array:
     return materialized(partial(_windows, g, layout), padded)
 
 
+def _length_in_whole_steps(size: int, needed: int, step: int, padding: Pair) -> int:
+    fits_as_it_is = padding[0] == 0 and size >= needed and size % step == 0  # A crop is a copy.
+    return size if fits_as_it_is else ceil_div(needed, step) * step
+
+
 def _frames(g: Geometry, x: Array) -> Array:
     """1-D windows far apart: transpose the signal once, not once per window that overlaps it."""
     (kernel,), (stride,), (batch, channels, length) = g.kernel, g.stride, x.shape
     phases = reordered(x, "NCBP", "NCPB", (batch, channels, length // stride, stride))
     hops = g.with_axis(0, kernel=ceil_div(kernel, stride), stride=1).prepadded(phases.shape[-1:])
     columns = split_axis(_windows(hops, "NCKS", lax.collapse(phases, 1, 3)), 1, channels)
-    return columns.swapaxes(2, 3).reshape(batch, channels, hops.taps * stride, *g.grid)[
-        :, :, :kernel
-    ]
+    columns = columns.swapaxes(2, 3).reshape(batch, channels, hops.taps * stride, *g.grid)
+    return columns[:, :, :kernel]
 
 
 def _windows(g: Geometry, layout: str, x: Array) -> Array:

@@ -8,6 +8,7 @@ from jax import lax
 from jconv._algorithms import direct, winograd
 from jconv._algorithms.problem import Problem
 from jconv._arrays import VECTOR_LANES
+from jconv._overlap import MAX_UNROLLED_TERMS
 
 _FAST_ON_WIDE_IMAGES = jax.__version_info__ >= (0, 11)
 
@@ -46,6 +47,9 @@ def _on_gpu(p: Problem) -> str:
 def _groups_are_thin(p: Problem) -> bool:
     """Whether a matrix product would reuse each copied value too few times to pay for the copy."""
     g = p.geometry
+    summed = p.y_channels if p.op == "scatter" else p.x_channels
+    if g.groups == 1 and summed >= VECTOR_LANES and summed * g.taps > MAX_UNROLLED_TERMS:
+        return False  # One product sums the channels faster than several passes over the result.
     if g.taps == 1:
         limit = 128 if g.groups > 1 else 4  # The only copy to save is that which parts the groups.
     elif p.op == "correlate":
@@ -85,7 +89,7 @@ def _library_convolves_well(p: Problem) -> bool:
         return False
     if p.x_channels < (4 * VECTOR_LANES if g.groups > 1 else VECTOR_LANES):
         # On a thin channels-last input, as in a stem, "matmul" would have to transpose the result.
-        return g.groups == 1 and g.channels_last and p.x_channels > 1 and p.y_channels >= 32
+        return g.groups == 1 and g.channels_last and p.y_channels >= 32
     # With 32 outputs or more, a product repays copying the windows of an image.
     wide = g.rank == 2 and p.y_channels >= 32 and (p.x_channels >= 32 or not g.channels_last)
     return not wide or (_FAST_ON_WIDE_IMAGES and g.channels_last)

@@ -54,15 +54,10 @@ class Matrices:
         rows, columns = self._oriented("O", by_rows)
         layout, order = g.layout.replace("C", "GO"), self.stack + rows + columns
         shape = tuple(self._shape(g, layout))
-        before, after = (
-            [a for a in axes if prod(self._shape(g, a)) != 1] for axes in (layout, order)
-        )
-        # Left alone, XLA folds a transpose into the product, and YNNPACK takes none on the left.
-        y = (
-            permute(y.reshape(shape), layout, order)
-            if before == after
-            else reordered(y, layout, order, shape)
-        )
+        if self._long_axes(g, layout) == self._long_axes(g, order):
+            y = permute(y.reshape(shape), layout, order)
+        else:  # XLA would fold the transpose into the product, and YNNPACK takes none on the left.
+            y = reordered(y, layout, order, shape)
         return self._stacked(g, y, order, self.stack, rows, columns)
 
     def to_grid(self, g: Geometry, matrices: Array) -> Array:
@@ -100,6 +95,9 @@ class Matrices:
         sizes = {"G": [g.groups], "I": [p.x_channels], "O": [p.y_channels], "N": [p.batch]}
         sizes |= {"S": list(g.grid), "K": list(g.kernel)}
         return [size for letter in layout for size in sizes[letter]]
+
+    def _long_axes(self, g: Geometry, layout: str) -> list[str]:
+        return [letter for letter in layout if prod(self._shape(g, letter)) != 1]
 
     def _stacked(
         self, g: Geometry, array: Array, layout: str, stack: str, rows: str, columns: str
