@@ -23,7 +23,7 @@ def main() -> None:
     figure, axes = plt.subplots(1, 2, figsize=(10, 7.5), sharey=True, layout="constrained")
     titles = {
         "lax": "plain jax.lax (the lower of two layouts)",
-        "peer": "the faster of PyTorch and ONNX Runtime",
+        "peer": "the faster peer",
     }
     for axis, (against, title) in zip(axes, titles.items(), strict=True):
         for mode, marker in [("forward", "o"), ("training", "x")]:
