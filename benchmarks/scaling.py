@@ -25,10 +25,8 @@ def _compile(row: Workload, last: bool, training: bool) -> tuple[float, float, C
     function: Callable[..., Any] = form.function
     if training:
         result = jax.eval_shape(function, *arrays)
-        function, arrays = (
-            jax_ops.training(function),
-            [np.broadcast_to(np.float32(1), result.shape), *arrays],
-        )
+        function = jax_ops.training(function)
+        arrays = [np.broadcast_to(np.float32(1), result.shape), *arrays]
     start = time.perf_counter()
     executable = (
         jax.jit(function).lower(*(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arrays)).compile()

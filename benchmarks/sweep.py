@@ -19,7 +19,7 @@ from benchmarks.workloads import Workload
 
 ALGORITHMS = ("lax", "matmul", "direct", "winograd")
 NEGLIGIBLE_MS = 0.2
-HOPELESS = 4  # A contestant this many times slower than the best is timed once, not raced.
+HOPELESS = 3  # A contestant this many times slower than the best is timed once, not raced.
 
 
 def measure(row: Workload, last: bool, dtype: str, training: bool) -> tuple[str, dict[str, float]]:
@@ -35,10 +35,8 @@ def measure(row: Workload, last: bool, dtype: str, training: bool) -> tuple[str,
         function: Callable[..., Any] = form.function
         operands = form.arrange(arrays)
         if training:
-            function, operands = (
-                jax_ops.training(function),
-                [np.ones(result.shape, result.dtype), *operands],
-            )
+            function = jax_ops.training(function)
+            operands = [np.ones(result.shape, result.dtype), *operands]
         try:
             plans[name] = "+".join(
                 record.algorithm for record in jconv.explain(function, *operands)
@@ -52,10 +50,20 @@ def measure(row: Workload, last: bool, dtype: str, training: bool) -> tuple[str,
     if not jax_ops.agrees(*(jax.tree.leaves(runs[name]())[0] for name in ("auto", "plain"))):
         raise SystemExit(f"{row.name}: jconv and lax disagree")
     times = race(runs, turn_seconds=0.002, rounds=1)
-    close = {
-        name: run for name, run in runs.items() if times[name] < HOPELESS * min(times.values())
-    }
-    return plans["auto"], times | race(close, turn_seconds=0.03)
+    best = min(times.values())
+    close = {name: run for name, run in runs.items() if times[name] < HOPELESS * best}
+    times |= race(close, turn_seconds=0.02)
+    if is_behind(times):  # Three short rounds cannot tell a tenth from noise.
+        times |= race(close, turn_seconds=0.03, rounds=15)
+    return plans["auto"], times
+
+
+def against_best(times: dict[str, float]) -> float:
+    return times["auto"] / min(ms for name, ms in times.items() if name != "plain")
+
+
+def is_behind(times: dict[str, float]) -> bool:
+    return times["plain"] < 0.9 * times["auto"] or against_best(times) > 1.25
 
 
 def main() -> None:
@@ -73,10 +81,10 @@ def main() -> None:
         plan, times = measure(row, last, dtype, args.training and "training" in row.modes)
         records.append({"layer": row.name, "last": last, "dtype": dtype, "plan": plan, **times})
         ours = times["auto"]
-        behind_best.append(ours / min(ms for name, ms in times.items() if name != "plain"))
+        behind_best.append(against_best(times))
         if ours >= NEGLIGIBLE_MS:
             against_lax.append(times["plain"] / ours)
-        if ours >= NEGLIGIBLE_MS and (against_lax[-1] < 0.9 or behind_best[-1] > 1.25):
+        if ours >= NEGLIGIBLE_MS and is_behind(times):
             figures = ", ".join(f"{name} {ms:.2f}" for name, ms in times.items())
             print(f"{row.name}, {last=}, {dtype}, chose {plan}: {figures}", flush=True)
         if args.json:

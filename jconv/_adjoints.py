@@ -26,7 +26,7 @@ class ConvCall(Call):
     precision: Precision
     algorithm: str | None
     causal: bool
-    taps_last: bool
+    weight_order: str
 
     def problem(self, op: Op, first: Ints, second: Ints, dtype: np.dtype) -> Problem:
         g = self.geometry
@@ -44,16 +44,22 @@ class ConvCall(Call):
             out_dtype=self.dtype,
             precision=self.precision,
             causal=self.causal,
-            taps_last=self.taps_last,
+            weight_order=self.weight_order,
             platform=self.platform,
         )
+
+    def product_dtype(self, first: np.dtype, second: np.dtype) -> np.dtype:
+        """The dtype in which to multiply. Operands differ only where one is a cotangent."""
+        if self.platform != "cpu" and self.dtype == jnp.bfloat16 and self.dtype in (first, second):
+            return self.dtype  # That of unrounded sums would take the op off the bfloat16 units.
+        return common_dtype(first, second)
 
     def like(self, array: Array) -> "ConvCall":
         return replace(self, dtype=array.dtype)
 
 
 def _run(op: Op, call: ConvCall, a: Array, b: Array) -> Array:
-    problem = call.problem(op, a.shape, b.shape, common_dtype(a.dtype, b.dtype))
+    problem = call.problem(op, a.shape, b.shape, call.product_dtype(a.dtype, b.dtype))
     return _algorithms.run(problem, call.algorithm, a, b)
 
 

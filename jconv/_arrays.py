@@ -19,13 +19,14 @@ from jconv._geometry import Ints, Pair, ceil_div
 T = TypeVar("T")
 
 VECTOR_LANES = 8  # float32 values in a 256-bit register.
+LONG_ROW = 64  # XLA pads longer rows with masked loads, 3x slower than it concatenates them.
 
 # Before JAX 0.11, XLA's CPU back end fuses across optimization barriers.
 BARRIERS_STOP_FUSION = jax.__version_info__ >= (0, 11)
 
-# True while an op is lowered for one CPU device. Without a layout constraint, XLA answers a
-# transpose by relabelling axes and copies later; but constraints neither shard nor export.
-can_pin_layouts: ContextVar[bool] = ContextVar("can_pin_layouts", default=False)
+# True while an op is lowered for one CPU device, and not for export. Only then is the batch a
+# known number and unsharded, and may layouts be pinned: constraints neither shard nor export.
+on_one_cpu: ContextVar[bool] = ContextVar("on_one_cpu", default=False)
 
 
 def axes_of(layout: str, ndim: int) -> dict[str, range]:
@@ -67,6 +68,21 @@ def zero_pad(array: Array, first_axis: int, padding: Iterable[Pair]) -> Array:
     return lax.pad(array, np.zeros((), array.dtype), config)
 
 
+def padded_copy(array: Array, first_axis: int, padding: Iterable[Pair]) -> Array:
+    """`zero_pad` into memory, once: a pad fused into its readers tests bounds at every tap."""
+    pairs = list(padding)
+    if max(map(max, pairs)) <= 0:
+        return zero_pad(array, first_axis, pairs)
+    if first_axis + len(pairs) < array.ndim or array.shape[-1] <= LONG_ROW or min(pairs[-1]) < 0:
+        return materialized(lambda: zero_pad(array, first_axis, pairs))
+
+    def concatenated() -> Array:
+        before, after = (jnp.zeros((*array.shape[:-1], n), array.dtype) for n in pairs[-1])
+        return zero_pad(jnp.concatenate([before, array, after], -1), first_axis, pairs[:-1])
+
+    return materialized(concatenated)
+
+
 def total(terms: Iterable[Array]) -> Array:
     return reduce(add, terms)
 
@@ -96,13 +112,14 @@ def materialized(compute: Callable[..., Array], *operands: Array) -> Array:
     """Keep the operands and the result in memory, so that XLA fuses nothing across the call.
 
     On a CPU, fusion can recompute a producer at every tap, and a reshape fused into a loop puts
-    integer divisions inside it.
+    integer divisions inside it. Unless its layout is pinned, a transpose only relabels axes, and
+    the copy happens later.
     """
 
     def pinned(*operands: Array) -> Array:
         result = compute(*operands)
         row_major = Layout(tuple(range(result.ndim)))
-        return with_layout_constraint(result, row_major) if can_pin_layouts.get() else result
+        return with_layout_constraint(result, row_major) if on_one_cpu.get() else result
 
     traced = jax.jit(pinned)
     result = traced.eval_shape(*operands)
@@ -122,7 +139,7 @@ def reordered(array: Array, source: str, target: str, shape: Ints | None = None)
     def compute() -> Array:
         return permute(array.reshape(shape or array.shape), source, target)
 
-    return materialized(compute) if can_pin_layouts.get() else lax.optimization_barrier(compute())
+    return materialized(compute) if on_one_cpu.get() else lax.optimization_barrier(compute())
 
 
 def shifted(array: Array, first_axis: int, starts: Ints, counts: Ints, strides: Ints) -> Array:
@@ -141,11 +158,15 @@ def shifted(array: Array, first_axis: int, starts: Ints, counts: Ints, strides: 
     return zero_pad(lax.slice(array, begin, end, step), first_axis, padding)
 
 
+def block_length(count: int, limit: int) -> int:
+    """A length near `limit`. One that divides `count` saves compiling a shorter last block."""
+    lengths = range(min(limit, count), limit // 2, -1)
+    return next((n for n in lengths if count % n == 0), min(limit, count))
+
+
 def for_each_block(count: int, limit: int, step: Callable[[Any, int, T], T], carry: T) -> T:
     """Run `step(start, length, carry)` over `range(count)` in blocks of at most `limit`."""
-    # A length that divides the count saves compiling the step a second time.
-    lengths = range(min(limit, count), limit // 2, -1)
-    length = next((n for n in lengths if count % n == 0), min(limit, count))
+    length = block_length(count, limit)
     whole, rest = divmod(count, length)
     carry = lax.fori_loop(0, whole, lambda i, carry: step(i * length, length, carry), carry)
     return step(count - rest, rest, carry) if rest else carry

@@ -55,10 +55,8 @@ class Stream:
         return jnp.expand_dims(values, self._window.channel_axis)
 
     def read_state(self, state: Any, channels: int, length: int, dtype: np.dtype) -> Array:
-        state, expected = (
-            as_array("state", state),
-            self._window.shape(self.batch, channels, (length,)),
-        )
+        state = as_array("state", state)
+        expected = self._window.shape(self.batch, channels, (length,))
         if state.shape != expected:
             raise BadValueError(
                 f"state has shape {state.shape}, but this layer and x need {expected}. Pass None "

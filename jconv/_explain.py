@@ -11,7 +11,6 @@ import numpy as np
 
 from jconv import _algorithms
 from jconv._adjoints import ConvCall
-from jconv._arrays import common_dtype
 from jconv._geometry import Ints
 from jconv._multilinear import Call, traced_calls
 
@@ -77,7 +76,8 @@ def _record(op: Any, call: Call, types: list[Any]) -> Record:
         adds = op in ("fold", "pad_grad")
         return Record(op, shapes, prod(shapes[0]) if adds else 0, "add" if adds else "copy")
     here = replace(call, platform=jax.default_backend())
-    problem = here.problem(op, shapes[0], shapes[1], common_dtype(types[0].dtype, types[1].dtype))
+    dtype = here.product_dtype(types[0].dtype, types[1].dtype)
+    problem = here.problem(op, shapes[0], shapes[1], dtype)
     forward = "scatter" if call.transposed else "gather"
     suffix = {forward: "", "correlate": "_grad_weight"}.get(op, "_grad_input")
     flops = 2 * problem.batch * prod(call.geometry.grid) * prod(problem.w_shape)

@@ -38,6 +38,8 @@ from jconv._operands import (
     spatial_size,
 )
 
+_SWAP_CHANNELS = str.maketrans("OI", "IO")
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -129,7 +131,7 @@ class Layer:
             precision=self.precision,
             algorithm=self.algorithm,
             causal=self.causal or (before <= 0 < after if self.transposed else after <= 0 < before),
-            taps_last=self.weight_layout.endswith("K"),
+            weight_order=self.weight_layout.translate(_SWAP_CHANNELS if self.transposed else {}),
         )
         if op != "scatter":
             a = apply_mode(g, a, self.mode)

@@ -19,7 +19,7 @@ from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jconv._arrays import can_pin_layouts
+from jconv._arrays import on_one_cpu
 from jconv._geometry import Geometry, Ints
 
 # The lowering platforms that have rules of their own, and the names that jconv knows them by.
@@ -90,13 +90,13 @@ class Multilinear:
         )
         module = context.module_context
         alone = getattr(module.axis_context, "num_devices", None) == 1
-        token = can_pin_layouts.set(
+        token = on_one_cpu.set(
             platform == "cpu" and alone and not module.lowering_parameters.for_export
         )
         try:
             return mlir.lower_fun(body, multiple_results=False)(context, *operands)
         finally:
-            can_pin_layouts.reset(token)
+            on_one_cpu.reset(token)
 
     def _tangent(self, index: int, tangent: Array, *arrays: Array, call: Call) -> Array:
         return self(call, *arrays[:index], tangent, *arrays[index + 1 :])

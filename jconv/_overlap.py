@@ -145,9 +145,18 @@ def sum_phases(
     return lax.slice(image, (0,) * len(shape), shape)
 
 
+def _terms_per_axis(g: Geometry) -> list[int]:
+    return [sum(len(run.sources) for run in runs) for runs in _axis_runs(g)]
+
+
+def phase_terms(g: Geometry) -> int:
+    """The number of terms that `sum_phases` unrolls."""
+    return prod(_terms_per_axis(g))
+
+
 def tap_split(g: Geometry, max_terms: int) -> tuple[int, int] | None:
     """If `sum_phases` would unroll too much: the kernel axis to loop over, and the taps a turn."""
-    counts = [sum(len(run.sources) for run in runs) for runs in _axis_runs(g)]
+    counts = _terms_per_axis(g)
     if prod(counts) <= max(max_terms, 1):
         return None
     axis = next(axis for axis, count in enumerate(counts) if count > 1)

@@ -128,10 +128,8 @@ def _as_grid(g: Geometry, columns: Array) -> Array:
             "(N, C*K, blocks) or (N, C*K, *grid), or these with C*K last under channels_last."
         )
     columns = columns[None] if columns.ndim == 2 else columns
-    channels, blocks = (
-        channel_count(columns, g.channels_last),
-        spatial_size(columns, g.channels_last),
-    )
+    channels = channel_count(columns, g.channels_last)
+    blocks = spatial_size(columns, g.channels_last)
     if channels % g.taps:
         raise BadValueError(
             f"columns {shape} has {channels} channels, but kernel_size {g.kernel} needs a "

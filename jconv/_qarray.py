@@ -129,18 +129,16 @@ class QArray:
         wide = common_dtype(dtype, np.float32)
         scale, zero_point = (along(p, self.axis, self.ndim) for p in (self.scale, self.zero_point))
         # Subtracting as floats cannot wrap, and is exact for 8-bit values.
-        return ((self.values.astype(wide) - zero_point.astype(wide)) * scale.astype(wide)).astype(
-            dtype
-        )
+        steps = self.values.astype(wide) - zero_point.astype(wide)
+        return (steps * scale.astype(wide)).astype(dtype)
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in (*_LEAVES, "axis"))
         return f"QArray({fields})"
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], int | None]:
-        return [
-            (jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES
-        ], self.axis
+        leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
+        return leaves, self.axis
 
     @classmethod
     def tree_unflatten(cls, axis: int | None, leaves: Any) -> "QArray":

@@ -10,21 +10,19 @@ from jax import Array, lax
 
 from jconv._arrays import (
     VECTOR_LANES,
-    can_pin_layouts,
     materialized,
+    on_one_cpu,
+    padded_copy,
     reordered,
     split_axis,
     total,
-    zero_pad,
 )
 from jconv._geometry import Geometry, Ints, Pair, ceil_div, interleaved
 
 
 def padded_image(geometry: Geometry, x: Array, lengths: Ints) -> Array:
-    """Pad or crop to `lengths`, once: a pad fused into its readers tests bounds at every tap."""
-    padding = geometry.padding_to(lengths)
-    pad = partial(zero_pad, x, geometry.first_spatial_axis, padding)
-    return materialized(pad) if np.max(padding) > 0 else pad()
+    """Pad or crop to `lengths`, with the windows kept in place."""
+    return padded_copy(x, geometry.first_spatial_axis, geometry.padding_to(lengths))
 
 
 def windows(geometry: Geometry, x: Array, layout: str) -> Array:
@@ -41,7 +39,7 @@ def windows(geometry: Geometry, x: Array, layout: str) -> Array:
         return _frames(g, padded)
     long_runs = g.channels_last and layout.endswith("C") and x.shape[-1] >= 4 * VECTOR_LANES
     # With long runs, the loop is as fast with the reader's reshape inside it.
-    if long_runs or g.taps == 1 or not can_pin_layouts.get():
+    if long_runs or g.taps == 1 or not on_one_cpu.get():
         return _windows(g, layout, padded)
     return materialized(partial(_windows, g, layout), padded)
 

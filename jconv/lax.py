@@ -112,11 +112,8 @@ def _route(function: Any, static: tuple[tuple[str, Any], ...], x: Array, w: Arra
     layout = "NSC" if last else "NCS"
     taps_last = w.ndim - 1 in w_spec[2:]
     x, w = permute(x.transpose(x_spec), "NCS", layout), w.transpose(w_spec)
-    groups, padding, stride = (
-        params["feature_group_count"],
-        params["padding"],
-        params["window_strides"],
-    )
+    groups = params["feature_group_count"]
+    padding, stride = params["padding"], params["window_strides"]
     op: Any = _conv.conv
     source = "OIK"
     if options.get("transpose_kernel") or max(params["lhs_dilation"]) > 1:

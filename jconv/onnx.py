@@ -71,10 +71,8 @@ def conv_transpose(
     strides: _Ints = None,
 ) -> Array:
     """ConvTranspose. `output_shape` may add zeros, and the output may be empty."""
-    window, size = (
-        Window.read(X, W, auto_pad, dilations, kernel_shape, pads, strides),
-        np.shape(X)[2:],
-    )
+    window = Window.read(X, W, auto_pad, dilations, kernel_shape, pads, strides)
+    size = np.shape(X)[2:]
     cuts, lengths = window.transposed_output(size, output_padding, output_shape)
     # jconv's op refuses an empty axis, so such an axis gets one cell and then loses it again.
     if 0 in size:

@@ -1,5 +1,7 @@
 """The suite that every algorithm must pass, forced by name."""
 
+import re
+
 import jax
 import numpy as np
 import oracle
@@ -7,7 +9,7 @@ import pytest
 from cases import ALGORITHMS, Case, assert_close, normal, random_case, reorder_weight, to_layout
 
 import jconv
-from jconv._algorithms import matmul, winograd
+from jconv._algorithms import matmul, rewrites, winograd
 
 every_algorithm = pytest.mark.parametrize("algorithm", [*ALGORITHMS, None])
 
@@ -56,6 +58,7 @@ HARD_LAYERS = {
     "long kernel": {"x": (1, 2, 140), "w": (2, 1, 101), "padding": 3, "groups": 2},
     "long strided kernel": {"x": (1, 1, 400), "w": (2, 1, 203), "stride": 2, "last": True},
     "wide kernel": {"x": (1, 2, 12, 11), "w": (2, 1, 11, 9), "padding": 1, "groups": 2},
+    "heavy weight": {"x": (1, 16, 4, 3), "w": (16, 16, 3, 4), "stride": 2, "padding": (2, 1)},
     "few windows": {
         "x": (1, 8, 3, 3),
         "w": (12, 8, 2, 2),
@@ -72,11 +75,54 @@ def test_hard_layers(rng, algorithm, name):
     check_all_three_ops(layer(rng, **HARD_LAYERS[name]), algorithm)
 
 
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(
+    ("algorithm", "shapes"),
+    [
+        ("winograd", {"x": (2, 3, 21, 18), "w": (4, 3, 7, 7), "stride": 2, "padding": 3}),
+        ("winograd", {"x": (2, 4, 47), "w": (6, 2, 14), "stride": 3, "padding": 2, "groups": 2}),
+        (
+            "winograd",
+            {"x": (1, 2, 9, 8, 7), "w": (3, 2, 3, 1, 2), "stride": 2, "padding": (-1, -1)},
+        ),
+        ("matmul", {"x": (2, 8, 41), "w": (2, 4, 8), "stride": 2, "padding": (3, -2), "groups": 2}),
+        ("matmul", {"x": (2, 5, 14, 17), "w": (2, 5, 6, 6), "stride": 3, "padding": 2}),
+    ],
+)
+def test_strided_layers_in_phases(rng, algorithm, shapes, last):
+    check_all_three_ops(layer(rng, **shapes, last=last, layout="KIO" if last else "OIK"), algorithm)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"x": (2, 16, 6, 7), "w": (16, 8, 3, 3), "padding": 1, "groups": 2},
+        {"x": (2, 16, 6, 7), "w": (16, 8, 3, 3), "padding": 1, "groups": 2, "last": True},
+        {"x": (1, 3, 12, 11), "w": (6, 1, 5, 3), "padding": 2, "dilation": 2, "groups": 3},
+        {"x": (2, 2, 4, 3, 5), "w": (2, 1, 2, 2, 4), "padding": (2, 1), "groups": 2},
+        {"x": (1, 2, 7, 3), "w": (2, 1, 3, 3), "padding": (-1, 3), "groups": 2},
+        {"x": (1, 2, 3, 2), "w": (2, 1, 7, 7), "padding": 3, "groups": 2},
+    ],
+)
+def test_rows_joined_end_to_end(rng, shapes):
+    check_all_three_ops(layer(rng, **shapes), "direct")
+
+
+def test_a_nan_does_not_wrap_around_joined_rows(rng):
+    x, w = normal(rng, 1, 2, 5, 6), normal(rng, 2, 1, 3, 3)
+    x[0, 0, 2, 5] = np.nan
+    expected = np.zeros(x.shape, bool)
+    expected[0, 0, 1:4, 4:] = True
+    y = jconv.conv(x, w, padding=1, groups=2, algorithm="direct")
+    np.testing.assert_array_equal(np.isnan(y), expected)
+
+
 @pytest.fixture
 def tiny_tiles(monkeypatch):
     for name in ("WINDOW_TILE_BYTES", "OVERLAP_TILE_BYTES", "MIN_TILE_POSITIONS"):
         monkeypatch.setattr(matmul, name, 8)
     monkeypatch.setattr(winograd, "TILE_BYTES", 8)
+    monkeypatch.setattr(rewrites, "PART_BYTES", 2048)
     jax.clear_caches()
     yield
     jax.clear_caches()
@@ -89,15 +135,27 @@ def test_tiles(algorithm):
         check_all_three_ops(random_case(seed, unit_stride=algorithm == "winograd"), algorithm)
 
 
+@pytest.mark.usefixtures("tiny_tiles")
+@pytest.mark.parametrize(
+    ("algorithm", "shapes"),
+    [
+        ("matmul", {"x": (23, 3, 9, 8), "w": (9, 3, 3, 3), "stride": 2, "padding": 1}),
+        ("winograd", {"x": (13, 2, 4, 3, 3), "w": (2, 2, 3, 2, 1), "padding": 1, "last": True}),
+    ],
+)
+def test_large_batches_in_parts(rng, algorithm, shapes):
+    check_all_three_ops(layer(rng, **shapes), algorithm)
+
+
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize(
     "shapes",
     [
         {"x": (2, 64, 22, 21), "w": (64, 64, 3, 3), "padding": 1},
         {"x": (1, 64, 700), "w": (64, 64, 7), "padding": 9, "dilation": 3},
-        {"x": (2, 3, 40, 40), "w": (32, 3, 7, 7), "stride": 2, "padding": 3},
         {"x": (2, 32, 14, 14), "w": (32, 8, 3, 3), "padding": 1, "groups": 4},
         {"x": (2, 48, 9, 9), "w": (48, 1, 5, 5), "stride": 2, "padding": 2, "groups": 48},
+        {"x": (1, 3, 96, 96), "w": (32, 3, 7, 7), "stride": 2, "padding": 3},
         {"x": (1, 96, 60), "w": (96, 48, 64), "padding": 32, "groups": 2},
     ],
 )
@@ -143,6 +201,14 @@ def test_non_finite_values_never_flow_back_in_time(rng, algorithm, op, stride):
     assert np.isfinite(y[..., : 10 * stride]).all() and not np.isfinite(y[..., 10 * stride]).any()
 
 
+@pytest.mark.parametrize("shapes", [((1, 2, 600), (2, 32, 7)), ((1, 64, 1200), (64, 64, 31))])
+def test_highest_precision_spreads_no_nan_past_the_kernel(rng, shapes):
+    x, w = (normal(rng, *shape) for shape in shapes)
+    x[..., 50] = np.nan
+    y = jconv.conv_transpose(x, w, stride=2, padding=3, precision="highest")
+    assert np.flatnonzero(np.isnan(y).any((0, 1))).tolist() == list(range(97, 97 + w.shape[-1]))
+
+
 @pytest.mark.parametrize(
     ("op", "x", "w", "options", "convolutions"),
     [
@@ -165,3 +231,14 @@ def test_cuda_keeps_lax_but_for_the_reported_cliffs(op, x, w, options, convoluti
         text = jax.export.export(jax.jit(function), platforms=["cuda"])(*operands).mlir_module()
         assert text.count("stablehlo.convolution") == expected
         assert "stablehlo.while" not in text
+
+
+def test_cuda_multiplies_bfloat16_in_the_backward_pass_of_a_layer_with_a_bias():
+    def loss(x, w, bias):
+        return jconv.conv(x, w, bias, padding=1, activation="relu").sum()
+
+    shapes = [(8, 64, 14, 14), (64, 64, 3, 3), (64,)]
+    operands = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes]
+    exported = jax.export.export(jax.jit(jax.grad(loss, (0, 1))), platforms=["cuda"])(*operands)
+    types = re.findall(r"convolution.*x(\w+)>, tensor<\S*x(\w+)>\) ->", exported.mlir_module())
+    assert types == [("bf16", "bf16")] * 3

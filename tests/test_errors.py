@@ -40,7 +40,7 @@ X, W = ones(1, 4, 8, 8), ones(4, 4, 3, 3)
         ({"precision": "exact"}, ValueError, r"precision='exact' .* 'highest'"),
         ({"out_dtype": "int8"}, TypeError, r"out_dtype=int8 cannot hold float32"),
         ({"algorithm": "fast"}, ValueError, r"algorithm='fast' .* 'lax'"),
-        ({"algorithm": "winograd", "stride": 2}, ValueError, r"'winograd' cannot .* stride 1"),
+        ({"algorithm": "winograd", "stride": 3}, ValueError, r"'winograd' cannot .* the stride"),
         ({"algorithm": "winograd", "padding": "causal"}, ValueError, r"causal op forbids"),
     ],
 )

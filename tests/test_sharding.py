@@ -43,6 +43,10 @@ OPS = {
     "matmul": lambda x, w: jconv.conv(x, w, w[:, 0, 0], padding=1, algorithm="matmul"),
     "lax": lambda x, w: jconv.conv_transpose(x, w, stride=2, padding="same", algorithm="lax"),
     "winograd": lambda x, w: jconv.conv(x, w, padding=1, algorithm="winograd"),
+    "phases": lambda x, w: jconv.conv(x, w, stride=2, padding=1, algorithm="winograd"),
+    "joined rows": lambda x, w: jconv.conv(
+        x.reshape(-1, 4, 2, 4), w[:, None, :3], padding=1, groups=4
+    ),
     "transposed": lambda x, w: jconv.conv_transpose(
         x, w, stride=2, padding="same", activation=jnp.sin
     ),

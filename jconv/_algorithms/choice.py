@@ -3,7 +3,6 @@
 from math import prod
 
 import jax
-from jax import lax
 
 from jconv._algorithms import direct, winograd
 from jconv._algorithms.problem import Problem
@@ -48,30 +47,36 @@ def _groups_are_thin(p: Problem) -> bool:
     """Whether a matrix product would reuse each copied value too few times to pay for the copy."""
     g = p.geometry
     summed = p.y_channels if p.op == "scatter" else p.x_channels
-    if g.groups == 1 and summed >= VECTOR_LANES and summed * g.taps > MAX_UNROLLED_TERMS:
+    terms = summed * g.taps
+    if g.groups == 1 and summed >= VECTOR_LANES and terms > MAX_UNROLLED_TERMS:
         return False  # One product sums the channels faster than several passes over the result.
-    if g.taps == 1:
-        limit = 128 if g.groups > 1 else 4  # The only copy to save is that which parts the groups.
-    elif p.op == "correlate":
-        limit = 64 if g.groups > 1 else 4
+    if p.op == "correlate":
+        limit = 4 if g.groups == 1 else 128 if g.taps == 1 else 64
+    elif terms <= 4 * VECTOR_LANES:
+        limit = 128
     else:
-        limit = 32
+        limit = 64 if g.groups > 1 or terms <= MAX_UNROLLED_TERMS else 32
     return p.x_channels * p.y_channels <= limit and not direct.declines(p)
 
 
 def _winograd_pays(p: Problem) -> bool:
-    g = p.geometry
-    if p.op == "correlate" or winograd.declines(p) or p.sum_dtype != "float32":
+    if p.op == "correlate" or winograd.declines(p) or p.sum_dtype != "float32" or p.is_strict:
         return False
-    if lax.Precision.HIGHEST in (p.precision or ()):
+    if p.geometry.rank == 1 and min(p.geometry.padding[0]) <= 0:  # Perhaps causal, padded by hand.
         return False
-    if g.rank == 1 and min(g.padding[0]) <= 0:  # Perhaps a causal layer that was padded by hand.
+    gather = winograd.as_gather(p)
+    g, made = gather.geometry, gather.y_channels
+    windows = max(2 * made, 512 if p.geometry.unit_stride else 1024)  # To repay the weight's.
+    if winograd.saving(p) < 1.65 or gather.positions < windows:
         return False
-    # The transforms pass over the data and the weight, and enough products must repay both.
-    channels = min(p.x_channels, p.y_channels)
-    depth = channels * prod(g.kernel[1:]) * min(winograd.pieces(g), 2)
-    enough_windows = p.positions >= max(512, 2 * p.y_channels)
-    return winograd.saving(g) >= 1.65 and channels >= 16 and depth >= 96 and enough_windows
+    # The transforms and transposes pass over the data, and enough products must repay them.
+    depth = min(gather.x_channels, made) * prod(g.kernel[1:]) * winograd.pieces(g)
+    if g.rank == 1:
+        enough = 128 if p.geometry.channels_last else 256
+    else:
+        slow_rival = p.geometry.channels_last and made >= 32 and not _FAST_ON_WIDE_IMAGES
+        enough = 48 if slow_rival else 96
+    return gather.x_channels >= VECTOR_LANES and made >= 2 * VECTOR_LANES and depth >= enough
 
 
 def _library_convolves_well(p: Problem) -> bool:
@@ -79,17 +84,24 @@ def _library_convolves_well(p: Problem) -> bool:
     g = p.geometry
     if p.op == "correlate" or g.rank > 2 or p.sum_dtype != "float32" or not p.overlapping:
         return False
+    if p.op == "scatter" and p.weight_outweighs_windows:
+        # Only lax leaves a weight of this order in place, which counts if there is little else.
+        return p.weight_order == "KOI" and g.groups == 1 and p.positions <= 64
     if p.op == "scatter":
         return g.unit_stride and _library_convolves_well(p.mirrored())
-    if prod(g.grid) > prod(g.size):  # XLA then leaves YNNPACK for a slower library.
+    if g.rank == 2 and prod(g.grid) > prod(g.size):  # XLA then leaves YNNPACK for a slower library.
         return False
     if g.unit_stride and p.y_channels <= VECTOR_LANES:  # "matmul" then copies the thin side.
         return False
-    if p.taps_last and p.weight_outweighs_windows:  # lax would reorder the weight.
+    if not p.taps_first and p.weight_outweighs_windows:  # lax would reorder the weight.
         return False
     if p.x_channels < (4 * VECTOR_LANES if g.groups > 1 else VECTOR_LANES):
         # On a thin channels-last input, as in a stem, "matmul" would have to transpose the result.
         return g.groups == 1 and g.channels_last and p.y_channels >= 32
+    if g.rank == 1:
+        return True
+    if g.groups > 1 or p.weight_outweighs_windows:
+        return False
     # With 32 outputs or more, a product repays copying the windows of an image.
-    wide = g.rank == 2 and p.y_channels >= 32 and (p.x_channels >= 32 or not g.channels_last)
-    return not wide or (_FAST_ON_WIDE_IMAGES and g.channels_last)
+    wide = p.y_channels >= 32 and (p.x_channels >= 32 or not g.channels_last)
+    return not wide or (_FAST_ON_WIDE_IMAGES and (g.channels_last or not g.unit_stride))

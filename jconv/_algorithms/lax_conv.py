@@ -1,10 +1,11 @@
 """The "lax" algorithm: each op as one `lax.conv_general_dilated`."""
 
+from functools import partial
 from typing import Any
 
 from jax import Array, lax
 
-from jconv._algorithms.problem import Problem, mirror_weight
+from jconv._algorithms.problem import Problem, mirror_weight, swap_channels
 from jconv._arrays import zero_pad
 from jconv._geometry import Geometry, Ints, Pairs, window_count
 
@@ -31,10 +32,13 @@ def run(p: Problem, a: Array, b: Array) -> Array:
         )
 
     if p.op == "scatter":
-        padding = g.mirrored().padding
+        # Mirroring the data, there and back, gives the same sums as mirroring the weight.
+        flips_data = p.platform == "cpu" and p.weight_size > 2 * p.data_size
+        flip = partial(lax.rev, dimensions=spatial if flips_data else ())
+        padding = tuple(pair[::-1] if flips_data else pair for pair in g.mirrored().padding)
         x = convolve(
-            a,
-            mirror_weight(b, g.groups),
+            flip(a),
+            (swap_channels if flips_data else mirror_weight)(b, g.groups),
             (data, weight, data),
             window_strides=(1,) * g.rank,
             padding=_positive(padding) if _crops_all(g) else padding,
@@ -42,7 +46,7 @@ def run(p: Problem, a: Array, b: Array) -> Array:
             rhs_dilation=g.dilation,
             feature_group_count=g.groups,
         )
-        return zero_pad(x, spatial[0], _negative(padding)) if _crops_all(g) else x
+        return flip(zero_pad(x, spatial[0], _negative(padding)) if _crops_all(g) else x)
     padding = g.padding if p.op == "gather" and _fills_padding(g) else g.padding_to(g.covered)
     if min(map(min, padding)) < 0:
         a, padding = zero_pad(a, spatial[0], padding), ((0, 0),) * g.rank

@@ -1,12 +1,19 @@
 """The "matmul" algorithm: windows and a matrix product, or a product and overlap-add."""
 
+from functools import partial
 from math import prod
 
 from jax import Array
 
 from jconv._algorithms.matrices import Matrices
+from jconv._algorithms.phases import has_phases, in_phases, run_in_phases
 from jconv._algorithms.problem import Problem
-from jconv._algorithms.rewrites import run_by_groups, run_in_other_layout, run_mirrored
+from jconv._algorithms.rewrites import (
+    run_by_examples,
+    run_by_groups,
+    run_in_other_layout,
+    run_mirrored,
+)
 from jconv._algorithms.tiling import Tiles
 from jconv._arrays import VECTOR_LANES
 from jconv._geometry import Geometry
@@ -15,7 +22,7 @@ WINDOW_TILE_BYTES = 4 << 20
 # Overlap-add pays for each tile with a pass over the image, so its tiles are larger.
 OVERLAP_TILE_BYTES = 14 << 20
 ACCELERATOR_TILE_BYTES = 1 << 30  # There, tiles only bound the memory.
-MIN_TILE_POSITIONS = 256  # Each tile packs the weight again.
+MIN_TILE_POSITIONS = 512  # Each tile packs the weight again.
 
 
 def declines(p: Problem) -> str | None:
@@ -23,15 +30,37 @@ def declines(p: Problem) -> str | None:
 
 
 def run(p: Problem, a: Array, b: Array) -> Array:
+    if p.op == "scatter" and p.overlapping:
+        return run_by_examples(_run, p, a, b, p.positions * p.window_bytes // p.dtype.itemsize)
+    return _run(p, a, b)
+
+
+def _run(p: Problem, a: Array, b: Array) -> Array:
+    if _better_in_phases(p):
+        gather = partial(run_mirrored, _run_in_better_layout)
+        return run_in_phases(gather, p, a, b, p.geometry.channels_last)
     if _better_mirrored(p):
         return run_mirrored(_run_in_better_layout, p, a, b)
     return _run_in_better_layout(p, a, b)
 
 
+def _better_in_phases(p: Problem) -> bool:
+    """Whether a strided scatter moves fewer values by gathering all phases from windows of y."""
+    g = p.geometry
+    if p.op != "scatter" or g.unit_stride or not has_phases(g) or p.weight_outweighs_windows:
+        return False
+    phases, taps = prod(g.stride), in_phases(p, g.channels_last).geometry.taps
+    if p.is_strict and taps * phases > g.taps:  # Zero taps would make an inf their NaN.
+        return False
+    moved = p.y_channels * taps + 2 * p.x_channels * phases
+    # With more channels to sum, the product takes far longer than either copy.
+    return p.y_channels <= 64 and moved < 0.85 * p.x_channels * g.taps
+
+
 def _better_mirrored(p: Problem) -> bool:
     """At stride 1 the windows can be those of x or of y. Take the ones that cost less."""
     g = p.geometry
-    if not g.unit_stride or g.taps == 1:
+    if not g.unit_stride or g.taps == 1 or p.weight_outweighs_windows:
         return False
     ratio = p.y_channels * prod(g.size) / (p.x_channels * prod(g.grid))
     if p.op == "correlate":
@@ -54,7 +83,7 @@ def _better_in_other_layout(p: Problem) -> bool:
     if p.weight_outweighs_windows or not p.overlapping:
         return False
     if p.weight_size > 4 * p.data_size:  # Then reorder the data to suit the weight.
-        return g.channels_last == p.taps_last
+        return g.channels_last != p.taps_first
     if p.op == "scatter":
         # Overlap-add of many taps needs a long innermost axis, and groups must not be interleaved.
         thin = p.x_channels < VECTOR_LANES and g.taps > 8 * prod(g.stride)
@@ -68,7 +97,7 @@ def _run_grouped(p: Problem, a: Array, b: Array) -> Array:
     if p.platform != "cpu":
         return multiply(p, a, b, ACCELERATOR_TILE_BYTES)
     groups = p.geometry.groups
-    if groups > 1 and p.window_bytes * MIN_TILE_POSITIONS > 4 * WINDOW_TILE_BYTES:
+    if groups > 1 and p.window_bytes * MIN_TILE_POSITIONS > 8 * WINDOW_TILE_BYTES:
         group_bytes = p.window_bytes // groups * p.positions
         return run_by_groups(_run_tiled, p, a, b, max(1, WINDOW_TILE_BYTES // group_bytes))
     return _run_tiled(p, a, b)
@@ -92,7 +121,7 @@ def multiply(p: Problem, a: Array, b: Array, tile_bytes: int) -> Array:
 
 
 def _gather(m: Matrices, tiles: Tiles, x: Array, w: Array) -> Array:
-    outputs_first = not m.by_rows or m.problem.taps_last
+    outputs_first = not m.by_rows or not m.problem.taps_first
     weights = m.of_weight(w, outputs_first)
 
     def tile(g: Geometry, x: Array) -> Array:
@@ -105,7 +134,7 @@ def _gather(m: Matrices, tiles: Tiles, x: Array, w: Array) -> Array:
 
 
 def _scatter(m: Matrices, tiles: Tiles, y: Array, w: Array) -> Array:
-    outputs_first = m.by_rows and m.problem.taps_last
+    outputs_first = m.by_rows and not m.problem.taps_first
     weights = m.of_weight(w, outputs_first)
 
     def tile(g: Geometry, y: Array) -> Array:

@@ -22,13 +22,15 @@ class Matrices:
         self.problem = p
         channels_last = p.geometry.channels_last
         if p.weight_outweighs_windows:  # Follow the weight's order, so that it is not copied.
-            self.by_rows, channels_inner = True, p.channels_inner or not p.taps_last
+            self.by_rows, channels_inner = True, "K" in p.weight_order.split("I")[0]
         else:
             copies_slivers = p.op != "scatter" and p.overlapping and p.x_channels < VECTOR_LANES
             self.by_rows = channels_inner = channels_last and not copies_slivers
         # One product per example leaves channels-first data in place, but repeats the weight.
         depth = p.x_channels * p.geometry.taps
-        long = positions_per_example >= (512 if p.op == "correlate" else 2048)
+        tiny_weight = depth * p.y_channels <= 1024
+        enough = 512 if p.op == "correlate" else 64 if tiny_weight else 2048
+        long = positions_per_example >= enough
         self.per_example = (
             not self.by_rows and long and depth <= max(4 * p.y_channels, p.x_channels)
         )
@@ -68,8 +70,11 @@ class Matrices:
     def of_weight(self, w: Array, outputs_first: bool) -> Array:
         p, g = self.problem, self.problem.geometry
         order = ("O", self.depth) if outputs_first else (self.depth, "O")
-        w = self._stacked(g, split_axis(w, 0, g.groups), "GOIK", "G", *order)
-        if not self.by_rows and outputs_first != p.taps_last:  # A transposed left operand.
+        if g.groups == 1:  # XLA cancels the caller's transpose only if no reshape lies between.
+            w = self._stacked(g, w, "OIK", "", *order)[None]
+        else:
+            w = self._stacked(g, split_axis(w, 0, g.groups), "GOIK", "G", *order)
+        if not self.by_rows and outputs_first == p.taps_first:  # A transposed left operand.
             w = lax.optimization_barrier(w)
         return lax.broadcast(w, (p.batch,)) if self.per_example else w
 

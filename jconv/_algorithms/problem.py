@@ -34,9 +34,8 @@ class Problem:
     out_dtype: np.dtype
     precision: Precision
     causal: bool  # No result may depend on a later sample, not even by rounding.
-    taps_last: bool  # The caller's weight has its kernel axes last in memory.
+    weight_order: str  # In the caller's memory: O (y channels), I (x channels) and K (the kernel).
     platform: str
-    channels_inner: bool = False  # With `taps_last`, its order is not OIK but OKI.
 
     @property
     def x_shape(self) -> Ints:
@@ -63,6 +62,10 @@ class Problem:
     def positions(self) -> int:
         """The number of windows in the whole batch."""
         return nominal(self.batch) * prod(self.geometry.grid)
+
+    @property
+    def taps_first(self) -> bool:
+        return self.weight_order.startswith("K")
 
     @property
     def weight_size(self) -> int:
@@ -97,6 +100,11 @@ class Problem:
     def is_integer(self) -> bool:
         return bool(jnp.issubdtype(self.dtype, jnp.integer))
 
+    @property
+    def is_strict(self) -> bool:
+        """Whether the caller rules out extra rounding, and any spreading of an inf or NaN."""
+        return lax.Precision.HIGHEST in (self.precision or ())
+
     def with_layout(self, channels_last: bool) -> Self:
         return replace(self, geometry=replace(self.geometry, channels_last=channels_last))
 
@@ -114,6 +122,8 @@ class Problem:
 
 def swap_channels(w: Array, groups: int) -> Array:
     """Exchange a weight's two channel axes within each group."""
+    if groups == 1:  # XLA cancels the caller's transpose only if no reshape lies between.
+        return w.swapaxes(0, 1)
     return lax.collapse(permute(split_axis(w, 0, groups), "GOIK", "GIOK"), 0, 2)
 
 

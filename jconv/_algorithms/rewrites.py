@@ -8,7 +8,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from jconv._algorithms.problem import ARRAYS, Problem, mirror_weight
-from jconv._arrays import for_each_block, permute, reordered, slice_at, write_at
+from jconv._arrays import (
+    axes_of,
+    for_each_block,
+    on_one_cpu,
+    permute,
+    reordered,
+    slice_at,
+    write_at,
+)
+from jconv._geometry import ceil_div
+
+PART_BYTES = 14 << 20
+MIN_PARTS = 8  # Cutting and joining the batch are two more passes, which fewer do not repay.
 
 Runner = Callable[[Problem, Array, Array], Array]
 
@@ -31,13 +43,33 @@ def run_in_other_layout(run: Runner, p: Problem, a: Array, b: Array) -> Array:
     return reordered(run(other, reordered(a, given, wanted), b), wanted, given)
 
 
+def run_by_examples(run: Runner, p: Problem, a: Array, w: Array, temporaries: int) -> Array:
+    """Gather or scatter a large batch in parts, so that its passes over memory stay in cache.
+
+    `temporaries` is the number of values that `run` would make for the whole batch.
+    """
+    parts = (p.data_size + temporaries) * p.dtype.itemsize // PART_BYTES
+    if not on_one_cpu.get() or p.op == "correlate" or parts < MIN_PARTS:
+        return run(p, a, w)
+    limit = max(p.batch // parts, ceil_div(p.batch * p.weight_size, p.data_size))  # Each reads w.
+    if 2 * limit > p.batch:
+        return run(p, a, w)
+
+    def step(start: Any, batch: int, result: Array) -> Array:
+        part = run(replace(p, batch=batch), slice_at(a, start, batch, 0), w)
+        return write_at(result, part, start, 0)
+
+    return for_each_block(p.batch, limit, step, jnp.zeros(p.shapes[2], p.sum_dtype))
+
+
 def run_by_groups(run: Runner, p: Problem, a: Array, b: Array, limit: int) -> Array:
     """Loop over the groups, `limit` at a time. They share nothing, so no work is repeated."""
     g = p.geometry
     names = ARRAYS[p.op]
     # Slice the weight in the order in which it is stored, or XLA first copies all of it.
-    stored = "OIK" if p.taps_last else "KIO"
-    axes = [(0 if p.taps_last else g.rank + 1) if name == "w" else g.channel_axis for name in names]
+    stored = p.weight_order
+    weight_axis = axes_of(stored, g.rank + 2)["O"][0]
+    axes = [weight_axis if name == "w" else g.channel_axis for name in names]
 
     def to_stored(name: str, array: Array) -> Array:
         return permute(array, "OIK", stored) if name == "w" else array

@@ -1,6 +1,6 @@
 """Run an op a few rows of windows at a time, so that its temporaries stay in cache.
 
-Tiles cut a spatial axis and never the batch, which may be sharded or symbolic.
+Tiles cut a spatial axis, since the batch may be sharded or symbolic.
 """
 
 from collections.abc import Callable

@@ -15,8 +15,9 @@ import numpy as np
 from jax import Array, lax
 
 from jconv._algorithms import matmul
+from jconv._algorithms.phases import has_phases, in_phases, run_in_phases
 from jconv._algorithms.problem import Problem
-from jconv._algorithms.rewrites import run_in_other_layout, run_mirrored
+from jconv._algorithms.rewrites import run_by_examples, run_in_other_layout, run_mirrored
 from jconv._arrays import permute, reordered, split_axis, total, zero_pad
 from jconv._geometry import Geometry, ceil_div, with_item
 from jconv._windows import padded_image
@@ -32,10 +33,10 @@ def declines(p: Problem) -> str | None:
         return "its sums are not exact"
     if p.causal:
         return "it mixes later samples into earlier results, which a causal op forbids"
-    if not g.unit_stride:
-        return f"it needs stride 1, not {g.stride}"
-    if g.kernel[0] < 2:
-        return "it needs at least 2 taps on the first spatial axis"
+    if not has_phases(g):
+        return "an axis has both a stride and a dilation"
+    if g.kernel[0] <= g.stride[0]:
+        return "it needs more taps than the stride on the first spatial axis"
     return None
 
 
@@ -43,17 +44,31 @@ def pieces(g: Geometry) -> int:
     return ceil_div(g.kernel[0], TILE)
 
 
-def saving(g: Geometry) -> float:
+def as_gather(p: Problem) -> Problem:
+    """The gather of stride 1 that a gather or a scatter comes down to."""
+    p = p if p.geometry.unit_stride else in_phases(p, channels_last=True)
+    return p.mirrored() if p.op == "scatter" else p
+
+
+def saving(p: Problem) -> float:
     """The products of a direct sum over this algorithm's, whose last tile may be partly empty."""
-    tiles = ceil_div(g.grid[0], TILE * g.dilation[0]) * g.dilation[0]
-    return g.grid[0] * g.kernel[0] / (tiles * pieces(g) * (TILE + min(g.kernel[0], TILE) - 1))
+    inner = _Transforms(as_gather(p)).inner
+    return (p.positions * p.weight_size) / (inner.positions * inner.weight_size)
 
 
 def run(p: Problem, a: Array, b: Array) -> Array:
+    if p.geometry.rank == 3:  # A volume has too few rows for "matmul" to cut it into good tiles.
+        return run_by_examples(_run, p, a, b, 3 * p.data_size)
+    return _run(p, a, b)
+
+
+def _run(p: Problem, a: Array, b: Array) -> Array:
+    if not p.geometry.unit_stride:
+        return run_in_phases(_run, p, a, b, channels_last=True)
     if p.op == "scatter":
-        return run_mirrored(run, p, a, b)
+        return run_mirrored(_run, p, a, b)
     if not p.geometry.channels_last:
-        return run_in_other_layout(run, p, a, b)
+        return run_in_other_layout(_run, p, a, b)
     plan = _Transforms(p)
     image, b = plan.image(a.astype(p.sum_dtype)), b.astype(p.sum_dtype)
     if p.op == "gather":
@@ -103,7 +118,8 @@ class _Transforms:
             padding=((0, 0),) * len(size),
             groups=self.points * g.groups,
         )
-        self.inner = replace(p, geometry=inner, dtype=self.dtype, channels_inner=True)
+        order = "KIO" if p.taps_first else "OKI"
+        self.inner = replace(p, geometry=inner, dtype=self.dtype, weight_order=order)
 
     def image(self, x: Array) -> Array:
         count = self.inner.geometry.size[0]
@@ -122,9 +138,9 @@ class _Transforms:
         return y[:, : self.geometry.grid[0]]
 
     def weight(self, w: Array) -> Array:
-        layout = "OKI" if self.inner.taps_last else "KIO"
+        layout = self.inner.weight_order
         axis = layout.index("K")
-        w = reordered(w, "OIK", layout) if self.inner.taps_last else permute(w, "OIK", layout)
+        w = (permute if self.inner.taps_first else reordered)(w, "OIK", layout)
         w = zero_pad(w, axis, [(0, self.pieces * self.taps - w.shape[axis])])
         w = jnp.expand_dims(split_axis(w, axis, self.pieces), axis + 2)
         w = self._combine(self.for_weight, jnp.unstack(w, axis=axis + 1), 0)

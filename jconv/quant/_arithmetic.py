@@ -47,9 +47,8 @@ def _shift_right(high: Array, low: Array, count: Array) -> tuple[Array, Array]:
     within = jnp.minimum(count, 31)
     bits = within.astype(np.uint32)
     joined = (low >> bits) | (high.astype(np.uint32) << 1 << (31 - bits))
-    return high >> within, jnp.where(
-        count < 32, joined, (high >> jnp.clip(count - 32, 0, 31)).astype(np.uint32)
-    )
+    from_high = (high >> jnp.clip(count - 32, 0, 31)).astype(np.uint32)
+    return high >> within, jnp.where(count < 32, joined, from_high)
 
 
 def shift_left(value: Array, count: Array) -> Array:

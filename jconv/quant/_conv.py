@@ -180,10 +180,8 @@ def _convolve(
     scale = x.scale * weight_scale
     if bias is not None:
         offset = epilogue.bias(bias, scale, out.bias_requantize)
-        estimate = (sums.astype(np.float32) if estimate is None else estimate) + offset.astype(
-            np.float32
-        )
-        sums = sums + offset
+        estimate = sums.astype(np.float32) if estimate is None else estimate
+        sums, estimate = sums + offset, estimate + offset.astype(np.float32)
     if estimate is not None:
         sums = saturate(sums, estimate)
 
