@@ -50,8 +50,10 @@ def _groups_are_thin(p: Problem) -> bool:
     terms = summed * g.taps
     if g.groups == 1 and summed >= VECTOR_LANES and terms > MAX_UNROLLED_TERMS:
         return False  # One product sums the channels faster than several passes over the result.
-    if p.op == "correlate":
-        limit = 4 if g.groups == 1 else 128 if g.taps == 1 else 64
+    if p.op == "correlate" and g.taps == 1:  # The only copy to save is that which parts the groups.
+        limit = 128 if g.groups > 1 else 4
+    elif p.op == "correlate":
+        limit = 64 if g.groups > 1 else 32
     elif terms <= 4 * VECTOR_LANES:
         limit = 128
     else:
@@ -66,7 +68,8 @@ def _winograd_pays(p: Problem) -> bool:
         return False
     gather = winograd.as_gather(p)
     g, made = gather.geometry, gather.y_channels
-    windows = max(2 * made, 512 if p.geometry.unit_stride else 1024)  # To repay the weight's.
+    # Enough windows must share the transformed weight.
+    windows = max(2 * made, 512 if p.geometry.unit_stride else 1024)
     if winograd.saving(p) < 1.65 or gather.positions < windows:
         return False
     # The transforms and transposes pass over the data, and enough products must repay them.
@@ -82,8 +85,11 @@ def _winograd_pays(p: Problem) -> bool:
 def _library_convolves_well(p: Problem) -> bool:
     """Whether XLA's CPU convolution is about as fast as its matrix product, with no copy."""
     g = p.geometry
-    if p.op == "correlate" or g.rank > 2 or p.sum_dtype != "float32" or not p.overlapping:
+    if g.rank > 2 or p.sum_dtype != "float32" or not p.overlapping:
         return False
+    if p.op == "correlate":
+        dense = g.groups == 1 and min(p.x_channels, p.y_channels) >= VECTOR_LANES
+        return dense and g.rank == 1 and g.unit_stride
     if p.op == "scatter" and p.weight_outweighs_windows:
         # Only lax leaves a weight of this order in place, which counts if there is little else.
         return p.weight_order == "KOI" and g.groups == 1 and p.positions <= 64
@@ -99,7 +105,7 @@ def _library_convolves_well(p: Problem) -> bool:
         # On a thin channels-last input, as in a stem, "matmul" would have to transpose the result.
         return g.groups == 1 and g.channels_last and p.y_channels >= 32
     if g.rank == 1:
-        return True
+        return g.groups == 1 or not p.weight_dwarfs_data
     if g.groups > 1 or p.weight_outweighs_windows:
         return False
     # With 32 outputs or more, a product repays copying the windows of an image.

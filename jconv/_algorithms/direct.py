@@ -11,15 +11,8 @@ from jax import Array
 from jconv._algorithms import tap_sums
 from jconv._algorithms.problem import Problem, swap_channels
 from jconv._algorithms.rewrites import run_in_other_layout, run_mirrored
-from jconv._arrays import (
-    VECTOR_LANES,
-    materialized,
-    reordered,
-)
-from jconv._overlap import (
-    MAX_UNROLLED_TERMS,
-    phase_terms,
-)
+from jconv._arrays import VECTOR_LANES, materialized, reordered
+from jconv._overlap import MAX_UNROLLED_TERMS, phase_terms
 from jconv._windows import padded_image
 
 FEW_TAPS = 4

@@ -33,7 +33,7 @@ def run(p: Problem, a: Array, b: Array) -> Array:
 
     if p.op == "scatter":
         # Mirroring the data, there and back, gives the same sums as mirroring the weight.
-        flips_data = p.platform == "cpu" and p.weight_size > 2 * p.data_size
+        flips_data = p.platform == "cpu" and p.weight_dwarfs_data
         flip = partial(lax.rev, dimensions=spatial if flips_data else ())
         padding = tuple(pair[::-1] if flips_data else pair for pair in g.mirrored().padding)
         x = convolve(

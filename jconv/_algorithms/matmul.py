@@ -60,8 +60,10 @@ def _better_in_phases(p: Problem) -> bool:
 def _better_mirrored(p: Problem) -> bool:
     """At stride 1 the windows can be those of x or of y. Take the ones that cost less."""
     g = p.geometry
-    if not g.unit_stride or g.taps == 1 or p.weight_outweighs_windows:
+    if not g.unit_stride or p.weight_outweighs_windows:
         return False
+    if g.taps == 1:  # Nothing is copied but the y of a correlate, which is transposed.
+        return p.op == "correlate" and g.channels_last and p.x_channels < p.y_channels
     ratio = p.y_channels * prod(g.size) / (p.x_channels * prod(g.grid))
     if p.op == "correlate":
         return ratio < 0.5
@@ -82,7 +84,7 @@ def _better_in_other_layout(p: Problem) -> bool:
     g = p.geometry
     if p.weight_outweighs_windows or not p.overlapping:
         return False
-    if p.weight_size > 4 * p.data_size:  # Then reorder the data to suit the weight.
+    if p.weight_dwarfs_data:  # Then reorder the data to suit the weight.
         return g.channels_last != p.taps_first
     if p.op == "scatter":
         # Overlap-add of many taps needs a long innermost axis, and groups must not be interleaved.
@@ -115,9 +117,8 @@ def multiply(p: Problem, a: Array, b: Array, tile_bytes: int) -> Array:
     whole = not p.overlapping or p.x_channels * p.geometry.taps <= 3 * made
     tiles = Tiles(p, p.positions if whole else positions)
     matrices = Matrices(p, tiles.positions_per_example)
-    return {"gather": _gather, "scatter": _scatter, "correlate": _correlate}[p.op](
-        matrices, tiles, a, b
-    )
+    op = {"gather": _gather, "scatter": _scatter, "correlate": _correlate}[p.op]
+    return op(matrices, tiles, a, b)
 
 
 def _gather(m: Matrices, tiles: Tiles, x: Array, w: Array) -> Array:

@@ -92,6 +92,10 @@ class Problem:
         return self.positions < 2 * self.y_channels
 
     @property
+    def weight_dwarfs_data(self) -> bool:
+        return self.weight_size > 4 * self.data_size
+
+    @property
     def sum_dtype(self) -> np.dtype:
         widest = max(self.dtype, self.out_dtype, key=lambda dtype: dtype.itemsize)
         return accumulation_dtype(widest)

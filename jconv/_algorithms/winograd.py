@@ -2,8 +2,8 @@
 
 Four outputs of a 3-tap filter take 6 products instead of 12. The products at one interpolation
 point form a smaller convolution, so all the points together are one grouped "matmul". A longer
-kernel is cut into pieces of four taps, which share the transformed image. Transforming a second
-axis would save more products, but costs XLA more in memory passes than it saves.
+kernel is cut into pieces of four taps, which share the transformed image, and a strided layer
+runs in `phases`. Transforming a second axis costs XLA more in memory passes than it saves.
 """
 
 import functools
