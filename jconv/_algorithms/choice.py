@@ -9,7 +9,8 @@ from jconv._algorithms.problem import Problem
 from jconv._arrays import VECTOR_LANES
 from jconv._overlap import MAX_UNROLLED_TERMS
 
-_FAST_ON_WIDE_IMAGES = jax.__version_info__ >= (0, 11)
+WIDE = 4 * VECTOR_LANES  # Channels.
+_NEW_XLA = jax.__version_info__ >= (0, 11)  # Its 2-D convolution is up to twice as fast.
 
 
 def choose(p: Problem) -> str:
@@ -50,8 +51,8 @@ def _groups_are_thin(p: Problem) -> bool:
     terms = summed * g.taps
     if g.groups == 1 and summed >= VECTOR_LANES and terms > MAX_UNROLLED_TERMS:
         return False  # One product sums the channels faster than several passes over the result.
-    if p.op == "correlate" and g.taps == 1:  # The only copy to save is that which parts the groups.
-        limit = 128 if g.groups > 1 else 4
+    if g.taps == 1 and (p.op == "correlate" or not g.channels_last):
+        limit = 128 if g.groups > 1 else 4  # The only copy to save is that which parts the groups.
     elif p.op == "correlate":
         limit = 64 if g.groups > 1 else 32
     elif terms <= 4 * VECTOR_LANES:
@@ -74,40 +75,53 @@ def _winograd_pays(p: Problem) -> bool:
         return False
     # The transforms and transposes pass over the data, and enough products must repay them.
     depth = min(gather.x_channels, made) * prod(g.kernel[1:]) * winograd.pieces(g)
-    if g.rank == 1:
-        enough = 128 if p.geometry.channels_last else 256
+    if not p.geometry.channels_last:
+        enough = 256 if g.rank == 1 else 96
+    elif g.rank == 1:
+        enough = 128 if p.geometry.unit_stride else 96
     else:
-        slow_rival = p.geometry.channels_last and made >= 32 and not _FAST_ON_WIDE_IMAGES
-        enough = 48 if slow_rival else 96
+        enough = 96 if made < WIDE else 64 if _NEW_XLA else 48
     return gather.x_channels >= VECTOR_LANES and made >= 2 * VECTOR_LANES and depth >= enough
 
 
 def _library_convolves_well(p: Problem) -> bool:
     """Whether XLA's CPU convolution is about as fast as its matrix product, with no copy."""
     g = p.geometry
-    if g.rank > 2 or p.sum_dtype != "float32" or not p.overlapping:
+    if g.rank > 2 or p.sum_dtype != "float32":
+        return False
+    if p.op == "gather":
+        return _library_gathers_well(p)
+    if not p.overlapping:
         return False
     if p.op == "correlate":
         dense = g.groups == 1 and min(p.x_channels, p.y_channels) >= VECTOR_LANES
         return dense and g.rank == 1 and g.unit_stride
-    if p.op == "scatter" and p.weight_outweighs_windows:
+    if p.weight_outweighs_windows:
         # Only lax leaves a weight of this order in place, which counts if there is little else.
         return p.weight_order == "KOI" and g.groups == 1 and p.positions <= 64
-    if p.op == "scatter":
-        return g.unit_stride and _library_convolves_well(p.mirrored())
-    if g.rank == 2 and prod(g.grid) > prod(g.size):  # XLA then leaves YNNPACK for a slower library.
-        return False
-    if g.unit_stride and p.y_channels <= VECTOR_LANES:  # "matmul" then copies the thin side.
-        return False
-    if not p.taps_first and p.weight_outweighs_windows:  # lax would reorder the weight.
-        return False
-    if p.x_channels < (4 * VECTOR_LANES if g.groups > 1 else VECTOR_LANES):
+    return g.unit_stride and _library_gathers_well(p.mirrored())
+
+
+def _library_gathers_well(p: Problem) -> bool:
+    g = p.geometry
+    if p.weight_outweighs_windows and (g.rank == 2 or not p.taps_first):
+        return False  # lax would reorder or repack the weight.
+    dense_and_wide = g.groups == 1 and p.x_channels >= WIDE
+    if not p.overlapping:
+        return _NEW_XLA and dense_and_wide and not g.unit_stride
+    if g.rank == 2 and prod(g.grid) > prod(g.size):  # XLA then leaves YNNPACK for another library.
+        return dense_and_wide and g.taps <= 4
+    if p.y_channels <= VECTOR_LANES and p.x_channels >= 2 * p.y_channels:
+        if _NEW_XLA and g.rank == 2 and g.channels_last and p.x_channels >= WIDE:
+            return True
+        if g.unit_stride:  # "matmul" then copies the thin side.
+            return False
+    if p.x_channels < (WIDE if g.groups > 1 else VECTOR_LANES):
         # On a thin channels-last input, as in a stem, "matmul" would have to transpose the result.
-        return g.groups == 1 and g.channels_last and p.y_channels >= 32
-    if g.rank == 1:
-        return g.groups == 1 or not p.weight_dwarfs_data
-    if g.groups > 1 or p.weight_outweighs_windows:
-        return False
-    # With 32 outputs or more, a product repays copying the windows of an image.
-    wide = p.y_channels >= 32 and (p.x_channels >= 32 or not g.channels_last)
-    return not wide or (_FAST_ON_WIDE_IMAGES and (g.channels_last or not g.unit_stride))
+        return g.groups == 1 and g.channels_last and p.y_channels >= WIDE
+    if g.groups > 1:
+        return g.rank == 1 and not p.weight_dwarfs_data
+    # With many outputs, a product repays copying the windows of an image.
+    wide = g.rank == 2 and p.y_channels >= WIDE and (p.x_channels >= WIDE or not g.channels_last)
+    long_strided_rows = not g.unit_stride and g.grid[-1] > VECTOR_LANES
+    return not wide or (_NEW_XLA and (g.channels_last or long_strided_rows))
