@@ -58,6 +58,13 @@ HARD_LAYERS = {
     "long kernel": {"x": (1, 2, 140), "w": (2, 1, 101), "padding": 3, "groups": 2},
     "long strided kernel": {"x": (1, 1, 400), "w": (2, 1, 203), "stride": 2, "last": True},
     "wide kernel": {"x": (1, 2, 12, 11), "w": (2, 1, 11, 9), "padding": 1, "groups": 2},
+    "groups of 8": {
+        "x": (2, 24, 6, 7),
+        "w": (24, 8, 3, 2),
+        "padding": (2, -1),
+        "groups": 3,
+        "last": True,
+    },
     "heavy weight": {"x": (1, 16, 4, 3), "w": (16, 16, 3, 4), "stride": 2, "padding": (2, 1)},
     "few windows": {
         "x": (1, 8, 3, 3),
@@ -97,7 +104,7 @@ def test_strided_layers_in_phases(rng, algorithm, shapes, last):
     "shapes",
     [
         {"x": (2, 16, 6, 7), "w": (16, 8, 3, 3), "padding": 1, "groups": 2},
-        {"x": (2, 16, 6, 7), "w": (16, 8, 3, 3), "padding": 1, "groups": 2, "last": True},
+        {"x": (2, 8, 6, 7), "w": (8, 4, 3, 3), "padding": 1, "groups": 2, "last": True},
         {"x": (1, 3, 12, 11), "w": (6, 1, 5, 3), "padding": 2, "dilation": 2, "groups": 3},
         {"x": (2, 2, 4, 3, 5), "w": (2, 1, 2, 2, 4), "padding": (2, 1), "groups": 2},
         {"x": (1, 2, 7, 3), "w": (2, 1, 3, 3), "padding": (-1, 3), "groups": 2},
@@ -161,6 +168,13 @@ def test_large_batches_in_parts(rng, algorithm, shapes):
 )
 def test_automatic_choice_on_realistic_layers(rng, shapes, last):
     check_all_three_ops(layer(rng, **shapes, last=last), None)
+
+
+@pytest.mark.parametrize("algorithm", ["matmul", "winograd"])
+def test_long_windows_take_bounded_memory(algorithm):
+    x, w = (jax.ShapeDtypeStruct(shape, "float32") for shape in [(12, 512, 300), (512, 64, 128)])
+    conv = jax.jit(lambda x, w: jconv.conv(x, w, padding=64, groups=8, algorithm=algorithm))
+    assert conv.lower(x, w).compile().memory_analysis().temp_size_in_bytes < 256 << 20
 
 
 @every_algorithm

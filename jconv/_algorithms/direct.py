@@ -3,15 +3,17 @@
 It suits groups of few channels, depthwise above all, where a matrix product has nothing to reuse.
 """
 
+from dataclasses import replace
 from functools import partial
 from math import prod
 
+import jax
 from jax import Array
 
 from jconv._algorithms import tap_sums
 from jconv._algorithms.problem import Problem, swap_channels
 from jconv._algorithms.rewrites import run_in_other_layout, run_mirrored
-from jconv._arrays import VECTOR_LANES, materialized, reordered
+from jconv._arrays import VECTOR_LANES, materialized, permute, reordered, split_axis, zero_pad
 from jconv._overlap import MAX_UNROLLED_TERMS, phase_terms
 from jconv._windows import padded_image
 
@@ -27,9 +29,37 @@ def declines(p: Problem) -> str | None:
 
 
 def run(p: Problem, a: Array, b: Array) -> Array:
+    if _group_fills_a_register(p):
+        if p.op == "scatter":
+            return run_mirrored(_gather_group_by_group, p, a, b)
+        return _gather_group_by_group(p, a, b)
     if _better_in_other_layout(p):
         return run_in_other_layout(_run, p, a, b)
     return _run(p, a, b)
+
+
+def _group_fills_a_register(p: Problem) -> bool:
+    g = p.geometry
+    slides = (
+        p.op != "correlate" and g.unit_stride and 1 < g.taps <= MAX_UNROLLED_TERMS // VECTOR_LANES
+    )
+    filled = p.x_channels == p.y_channels == VECTOR_LANES
+    return g.channels_last and g.groups > 1 and slides and filled
+
+
+def _gather_group_by_group(p: Problem, x: Array, w: Array) -> Array:
+    """With the groups outermost, one group's weights stay in cache, and whole registers move."""
+    g = p.geometry
+    x, w = x.astype(p.sum_dtype), w.astype(p.sum_dtype)
+
+    def parted() -> Array:
+        groups = permute(split_axis(x, g.channel_axis, g.groups), "NSGI", "NGSI")
+        return zero_pad(groups, 2, g.padding_to(g.covered))
+
+    w = reordered(w, "GOIK", "GIKO", (g.groups, p.y_channels, *w.shape[1:]))
+    one_group = partial(tap_sums.gather, replace(g.prepadded(g.covered), groups=1))
+    y = materialized(jax.vmap(one_group, (1, 0), 1), materialized(parted), w)
+    return permute(y, "NGSO", "NSGO").reshape(p.y_shape)
 
 
 def _better_in_other_layout(p: Problem) -> bool:

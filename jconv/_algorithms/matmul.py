@@ -23,6 +23,7 @@ WINDOW_TILE_BYTES = 4 << 20
 OVERLAP_TILE_BYTES = 14 << 20
 ACCELERATOR_TILE_BYTES = 1 << 30  # There, tiles only bound the memory.
 MIN_TILE_POSITIONS = 512  # Each tile packs the weight again.
+MAX_TILE_BYTES = 96 << 20  # With very long windows, memory counts for more than that.
 
 
 def declines(p: Problem) -> str | None:
@@ -111,7 +112,8 @@ def _run_tiled(p: Problem, a: Array, b: Array) -> Array:
 
 def multiply(p: Problem, a: Array, b: Array, tile_bytes: int) -> Array:
     """Run the problem as it is stated, with about `tile_bytes` of windows at a time."""
-    positions = max(tile_bytes // p.window_bytes, MIN_TILE_POSITIONS)
+    fewest = min(MIN_TILE_POSITIONS, MAX_TILE_BYTES // p.window_bytes)
+    positions = max(tile_bytes // p.window_bytes, fewest, 1)
     # Putting the tiles' results together is a copy, which outweighs keeping few windows in cache.
     made = {"gather": p.y_channels, "scatter": p.x_channels * prod(p.geometry.stride)}.get(p.op, 0)
     whole = not p.overlapping or p.x_channels * p.geometry.taps <= 3 * made
