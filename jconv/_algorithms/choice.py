@@ -47,9 +47,8 @@ def _on_gpu(p: Problem) -> str:
 def _groups_are_thin(p: Problem) -> bool:
     """Whether a matrix product would reuse each copied value too few times to pay for the copy."""
     g = p.geometry
-    summed = p.y_channels if p.op == "scatter" else p.x_channels
-    terms = summed * g.taps
-    if g.groups == 1 and summed >= VECTOR_LANES and terms > MAX_UNROLLED_TERMS:
+    terms = p.summed_channels * g.taps
+    if g.groups == 1 and p.summed_channels >= VECTOR_LANES and terms > MAX_UNROLLED_TERMS:
         return False  # One product sums the channels faster than several passes over the result.
     if g.taps == 1 and (p.op == "correlate" or not g.channels_last):
         limit = 128 if g.groups > 1 else 4  # The only copy to save is that which parts the groups.

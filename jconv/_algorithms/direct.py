@@ -80,10 +80,9 @@ def _joins_rows(p: Problem) -> bool:
     g = p.geometry
     if p.op == "correlate" or g.channels_last or g.rank == 1 or not g.unit_stride:
         return False
-    summed = p.y_channels if p.op == "scatter" else p.x_channels
     width = g.size[-1]
     ragged = width % VECTOR_LANES != 0
-    return ragged and g.grid[-1] == width and 1 < g.taps <= MAX_UNROLLED_TERMS // summed
+    return ragged and g.grid[-1] == width and 1 < g.taps <= MAX_UNROLLED_TERMS // p.summed_channels
 
 
 def _run(p: Problem, a: Array, b: Array) -> Array:
@@ -106,7 +105,7 @@ def _run(p: Problem, a: Array, b: Array) -> Array:
 def _pads_each_tap(p: Problem) -> bool:
     """Whether testing the bounds at every tap costs less than a padded copy of the data."""
     g = p.geometry
-    terms = phase_terms(g) * p.y_channels if p.op == "scatter" else g.taps * p.x_channels
+    terms = (phase_terms(g) if p.op == "scatter" else g.taps) * p.summed_channels
     if g.rank > 1:  # Only a strided image is large enough, against the sums, for its copy to hurt.
         return p.op != "scatter" and terms <= min(9, 3 * prod(g.stride) - 3)
     if g.unit_stride and p.op == "correlate":

@@ -64,6 +64,11 @@ class Problem:
         return nominal(self.batch) * prod(self.geometry.grid)
 
     @property
+    def summed_channels(self) -> int:
+        """The channels per group of the first operand, over which a gather or a scatter sums."""
+        return self.y_channels if self.op == "scatter" else self.x_channels
+
+    @property
     def taps_first(self) -> bool:
         return self.weight_order.startswith("K")
 
