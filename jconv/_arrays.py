@@ -164,9 +164,14 @@ def block_length(count: int, limit: int) -> int:
     return next((n for n in lengths if count % n == 0), min(limit, count))
 
 
-def for_each_block(count: int, limit: int, step: Callable[[Any, int, T], T], carry: T) -> T:
-    """Run `step(start, length, carry)` over `range(count)` in blocks of at most `limit`."""
-    length = block_length(count, limit)
+def for_each_block(
+    count: int, limit: int, step: Callable[[Any, int, T], T], carry: T, unit: int = 1
+) -> T:
+    """Run `step(start, length, carry)` over `range(count)` in blocks of at most `limit`.
+
+    Each block but the last is a whole number of `unit`s.
+    """
+    length = unit * block_length(count // unit, limit // unit)
     whole, rest = divmod(count, length)
     carry = lax.fori_loop(0, whole, lambda i, carry: step(i * length, length, carry), carry)
     return step(count - rest, rest, carry) if rest else carry

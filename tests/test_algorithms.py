@@ -144,6 +144,30 @@ def test_tiles(algorithm):
 
 @pytest.mark.usefixtures("tiny_tiles")
 @pytest.mark.parametrize(
+    "shapes",
+    [
+        {"x": (2, 3, 23, 5), "w": (4, 3, 3, 3), "padding": 1},
+        {"x": (1, 4, 43, 9), "w": (2, 2, 4, 2), "padding": (4, 1), "dilation": 3, "groups": 2},
+        {"x": (3, 2, 5, 60), "w": (3, 2, 3, 3), "padding": 1, "last": True, "layout": "KIO"},
+        {"x": (1, 2, 301), "w": (3, 2, 14), "stride": 2, "padding": 5, "last": True},
+    ],
+)
+def test_winograd_in_bands(rng, shapes):
+    check_all_three_ops(layer(rng, **shapes), "winograd")
+
+
+def test_winograd_never_holds_a_large_transformed_image():
+    shapes = [(4, 256, 256, 128), (3, 3, 128, 32)]
+    x, w = (jax.ShapeDtypeStruct(shape, "float32") for shape in shapes)
+    options = {"channels_last": True, "weight_layout": "KIO", "algorithm": "winograd"}
+    conv = jax.jit(lambda x, w: jconv.conv(x, w, padding=1, **options))
+    memory = conv.lower(x, w).compile().memory_analysis()
+    # The padded image is one copy of the input, and its transform would be 1.5 more.
+    assert memory.temp_size_in_bytes < 1.5 * memory.argument_size_in_bytes
+
+
+@pytest.mark.usefixtures("tiny_tiles")
+@pytest.mark.parametrize(
     ("algorithm", "shapes"),
     [
         ("matmul", {"x": (23, 3, 9, 8), "w": (9, 3, 3, 3), "stride": 2, "padding": 1}),

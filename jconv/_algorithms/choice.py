@@ -80,14 +80,21 @@ def _winograd_pays(p: Problem) -> bool:
         enough = 128 if p.geometry.unit_stride else 96
     else:
         enough = 96 if made < WIDE else 64 if _NEW_XLA else 48
-    return gather.x_channels >= VECTOR_LANES and made >= 2 * VECTOR_LANES and depth >= enough
+    # The output channels share the cost of copying windows, which lax does not have.
+    fewest_made = 3 * VECTOR_LANES
+    if g.rank == 2 and _library_convolves_well(p):
+        fewest_made = WIDE if max(g.dilation) == 1 else 6 * VECTOR_LANES
+    return gather.x_channels >= VECTOR_LANES and made >= fewest_made and depth >= enough
 
 
 def _library_convolves_well(p: Problem) -> bool:
     """Whether XLA's CPU convolution is about as fast as its matrix product, with no copy."""
     g = p.geometry
-    if g.rank > 2 or p.sum_dtype != "float32":
+    if p.sum_dtype != "float32":
         return False
+    if g.rank > 2:  # Slow, unless "matmul" would spend its time on parting the weight's groups.
+        parts_weight = g.groups > 1 and p.taps_first and p.weight_dwarfs_data
+        return _NEW_XLA and p.op == "gather" and parts_weight and p.x_channels >= 4 * WIDE
     if p.op == "gather":
         return _library_gathers_well(p)
     if not p.overlapping:
@@ -105,11 +112,11 @@ def _library_gathers_well(p: Problem) -> bool:
     g = p.geometry
     if p.weight_outweighs_windows and (g.rank == 2 or not p.taps_first):
         return False  # lax would reorder or repack the weight.
-    dense_and_wide = g.groups == 1 and p.x_channels >= WIDE
     if not p.overlapping:
-        return _NEW_XLA and dense_and_wide and not g.unit_stride
+        fewest = 2 * VECTOR_LANES if g.channels_last else WIDE
+        return _NEW_XLA and g.groups == 1 and p.x_channels >= fewest and not g.unit_stride
     if g.rank == 2 and prod(g.grid) > prod(g.size):  # XLA then leaves YNNPACK for another library.
-        return dense_and_wide and g.taps <= 4
+        return g.groups == 1 and p.x_channels >= WIDE and g.taps <= 4
     if p.y_channels <= VECTOR_LANES and p.x_channels >= 2 * p.y_channels:
         if _NEW_XLA and g.rank == 2 and g.channels_last and p.x_channels >= WIDE:
             return True

@@ -18,9 +18,12 @@ from jconv._windows import padded_image
 
 
 class Tiles:
-    """Cuts the grid into tiles of about `positions` windows."""
+    """Cuts the grid into tiles of about `positions` windows.
 
-    def __init__(self, p: Problem, positions: int) -> None:
+    A gather's cuts of the first spatial axis fall on multiples of `unit`.
+    """
+
+    def __init__(self, p: Problem, positions: int, unit: int = 1) -> None:
         self.problem = p
         grid = p.geometry.grid
         # The outermost axis that can be cut finely enough keeps the longest contiguous runs.
@@ -29,7 +32,8 @@ class Tiles:
         self.data_axis = p.geometry.first_spatial_axis + self.axis
         self.count = grid[self.axis]
         self.stride = p.geometry.stride[self.axis]
-        self.rows = max(1, self.count * positions // p.positions)
+        self.unit = unit if self.axis == 0 else 1
+        self.rows = max(self.unit, self.count * positions // p.positions)
         self.whole = 2 * self.rows > self.count
         self.positions_per_example = prod(grid) // (1 if self.whole else self.count // self.rows)
 
@@ -42,7 +46,8 @@ class Tiles:
         def step(start: Any, rows: int, y: Array) -> Array:
             return write_at(y, run(*read(start, rows)), start, self.data_axis)
 
-        return for_each_block(self.count, self.rows, step, jnp.zeros(p.y_shape, p.sum_dtype))
+        zeros = jnp.zeros(p.y_shape, p.sum_dtype)
+        return for_each_block(self.count, self.rows, step, zeros, self.unit)
 
     def scatter(self, run: Callable[[Geometry, Array], Array], y: Array) -> Array:
         p, g = self.problem, self.problem.geometry

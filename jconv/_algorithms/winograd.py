@@ -18,7 +18,8 @@ from jconv._algorithms import matmul
 from jconv._algorithms.phases import has_phases, in_phases, run_in_phases
 from jconv._algorithms.problem import Problem
 from jconv._algorithms.rewrites import run_by_examples, run_in_other_layout, run_mirrored
-from jconv._arrays import permute, reordered, split_axis, total, zero_pad
+from jconv._algorithms.tiling import Tiles
+from jconv._arrays import BARRIERS_STOP_FUSION, permute, reordered, split_axis, total, zero_pad
 from jconv._geometry import Geometry, ceil_div, with_item
 from jconv._windows import padded_image
 
@@ -64,16 +65,35 @@ def run(p: Problem, a: Array, b: Array) -> Array:
 
 def _run(p: Problem, a: Array, b: Array) -> Array:
     if not p.geometry.unit_stride:
-        return run_in_phases(_run, p, a, b, channels_last=True)
+        # Space to depth copies the weight, so the caller's order no longer counts.
+        return run_in_phases(_run, replace(p, weight_order="OIK"), a, b, channels_last=True)
     if p.op == "scatter":
         return run_mirrored(_run, p, a, b)
     if not p.geometry.channels_last:
-        return run_in_other_layout(_run, p, a, b)
-    plan = _Transforms(p)
-    image, b = plan.image(a.astype(p.sum_dtype)), b.astype(p.sum_dtype)
+        # Fused into the transpose, the last transform would not vectorize.
+        return run_in_other_layout(lambda *args: lax.optimization_barrier(_run(*args)), p, a, b)
+    a, b = a.astype(p.sum_dtype), b.astype(p.sum_dtype)
     if p.op == "gather":
-        return plan.grid_back(matmul.multiply(plan.inner, image, plan.weight(b), TILE_BYTES))
-    return plan.weight_back(matmul.multiply(plan.inner, image, plan.grid(b), TILE_BYTES))
+        return _gather(p, a, b)
+    plan = _Transforms(p)
+    return plan.weight_back(matmul.multiply(plan.inner, plan.image(a), plan.grid(b), TILE_BYTES))
+
+
+def _gather(p: Problem, x: Array, w: Array) -> Array:
+    """A large image runs in bands, so that its transform is never written to memory whole."""
+    whole = _Transforms(p)
+    weight = whole.weight(w)
+
+    def band(g: Geometry, x: Array) -> Array:
+        plan = _Transforms(replace(p, geometry=g))
+        return plan.grid_back(matmul.multiply(plan.inner, plan.image(x), weight, TILE_BYTES))
+
+    copied = whole.inner.positions * whole.inner.window_bytes
+    # Where fences are conditionals, a band costs more, and only narrow layers repay it.
+    if copied <= 2 * TILE_BYTES or (p.y_channels >= 64 and not BARRIERS_STOP_FUSION):
+        return band(p.geometry, x)
+    positions = max(p.positions * TILE_BYTES // (2 * copied), TILE * matmul.MIN_TILE_POSITIONS)
+    return Tiles(p, positions, unit=TILE * whole.dilation).gather(band, x)
 
 
 @functools.cache
