@@ -188,6 +188,8 @@ def test_large_batches_in_parts(rng, algorithm, shapes):
         {"x": (2, 48, 9, 9), "w": (48, 1, 5, 5), "stride": 2, "padding": 2, "groups": 48},
         {"x": (1, 3, 96, 96), "w": (32, 3, 7, 7), "stride": 2, "padding": 3},
         {"x": (1, 96, 60), "w": (96, 48, 64), "padding": 32, "groups": 2},
+        {"x": (2, 24, 5, 4, 3), "w": (16, 24, 1, 1, 1)},
+        {"x": (2, 128, 61), "w": (32, 64, 2), "stride": 2, "groups": 2},
     ],
 )
 def test_automatic_choice_on_realistic_layers(rng, shapes, last):

@@ -92,9 +92,11 @@ def _library_convolves_well(p: Problem) -> bool:
     g = p.geometry
     if p.sum_dtype != "float32":
         return False
-    if g.rank > 2:  # Slow, unless "matmul" would spend its time on parting the weight's groups.
-        parts_weight = g.groups > 1 and p.taps_first and p.weight_dwarfs_data
-        return _NEW_XLA and p.op == "gather" and parts_weight and p.x_channels >= 4 * WIDE
+    if _is_narrow_product(p):
+        return True
+    if g.rank > 2:  # Slow, unless "matmul" would spend its time on parting or packing the weight.
+        wide = p.x_channels >= (4 if g.groups > 1 else 16) * WIDE
+        return _NEW_XLA and p.op == "gather" and p.taps_first and p.weight_dwarfs_data and wide
     if p.op == "gather":
         return _library_gathers_well(p)
     if not p.overlapping:
@@ -108,13 +110,26 @@ def _library_convolves_well(p: Problem) -> bool:
     return g.unit_stride and _library_gathers_well(p.mirrored())
 
 
+def _is_narrow_product(p: Problem) -> bool:
+    """Whether lax becomes one product outside YNNPACK, which is slower on narrow matrices."""
+    g = p.geometry
+    pointwise = g.taps == g.groups == 1 and g.unit_stride and g.size == g.grid and g.channels_last
+    if not pointwise or g.rank == 2 or p.op == "correlate" or p.weight_outweighs_windows:
+        return False
+    return min(p.x_channels, p.y_channels) >= 2 * VECTOR_LANES and p.summed_channels <= 4 * WIDE
+
+
 def _library_gathers_well(p: Problem) -> bool:
     g = p.geometry
     if p.weight_outweighs_windows and (g.rank == 2 or not p.taps_first):
         return False  # lax would reorder or repack the weight.
     if not p.overlapping:
+        if g.unit_stride or (g.rank == 1 and p.y_channels <= VECTOR_LANES):
+            return False
+        if g.rank == 1 and g.channels_last and p.x_channels >= 2 * WIDE:
+            return True
         fewest = 2 * VECTOR_LANES if g.channels_last else WIDE
-        return _NEW_XLA and g.groups == 1 and p.x_channels >= fewest and not g.unit_stride
+        return _NEW_XLA and g.groups == 1 and p.x_channels >= fewest
     if g.rank == 2 and prod(g.grid) > prod(g.size):  # XLA then leaves YNNPACK for another library.
         return g.groups == 1 and p.x_channels >= WIDE and g.taps <= 4
     if p.y_channels <= VECTOR_LANES and p.x_channels >= 2 * p.y_channels:
