@@ -9,6 +9,7 @@ from typing import TypeVar
 
 K = TypeVar("K", bound=Hashable)
 
+HEAP_BYTES = 1 << 30
 _KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(2**32),
     "MALLOC_TRIM_THRESHOLD_": str(2**33),
@@ -20,6 +21,7 @@ def keep_freed_memory() -> None:
     """Restart with glibc told to reuse large blocks. Otherwise page faults swamp large rows."""
     if not _KEEP_FREED_MEMORY.keys() <= os.environ.keys():
         os.execve(sys.executable, sys.orig_argv, {**_KEEP_FREED_MEMORY, **os.environ})
+    bytearray(HEAP_BYTES)  # Touched and freed, so that no contestant pays for growing the heap.
 
 
 def _median_seconds(run: Callable[[], object], turn_seconds: float) -> float:
