@@ -133,6 +133,18 @@ def materialized(compute: Callable[..., Array], *operands: Array) -> Array:
     return lax.platform_dependent(*operands, cpu=on_cpu, default=traced)
 
 
+def stored(array: Array) -> Array:
+    """End a loop here, in this shape. Unlike `materialized`, it lets the producers fuse."""
+    if not on_one_cpu.get():
+        return array
+    array = with_layout_constraint(array, Layout(tuple(range(array.ndim))))
+    if BARRIERS_STOP_FUSION:
+        return lax.optimization_barrier(array)
+    # A loop's state is in memory, even if the loop never runs.
+    never = lax.optimization_barrier(np.False_)
+    return lax.while_loop(lambda s: s[0], lambda s: (np.False_, -s[1]), (never, array))[1]
+
+
 def reordered(array: Array, source: str, target: str, shape: Ints | None = None) -> Array:
     """Permute in a loop of its own, after a reshape to `shape` that would cost a copy outside."""
 

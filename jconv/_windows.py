@@ -37,11 +37,14 @@ def windows(geometry: Geometry, x: Array, layout: str) -> Array:
     long_hops = g.stride[0] >= 2 * VECTOR_LANES and g.blocks != g.grid and g.dilation == (1,)
     if long_hops and layout == "NCKS" and not g.channels_last:
         return _frames(g, padded)
-    long_runs = g.channels_last and layout.endswith("C") and x.shape[-1] >= 4 * VECTOR_LANES
-    # With long runs, the loop is as fast with the reader's reshape inside it.
-    if long_runs or g.taps == 1 or not on_one_cpu.get():
+    if has_long_runs(g, x, layout) or g.taps == 1 or not on_one_cpu.get():
         return _windows(g, layout, padded)
     return materialized(partial(_windows, g, layout), padded)
+
+
+def has_long_runs(g: Geometry, x: Array, layout: str) -> bool:
+    """Whether `windows` copies many channels at a time, and so leaves its loop open to fusion."""
+    return g.channels_last and layout.endswith("C") and x.shape[-1] >= 4 * VECTOR_LANES
 
 
 def _length_in_whole_steps(size: int, needed: int, step: int, padding: Pair) -> int:

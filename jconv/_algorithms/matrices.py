@@ -9,10 +9,12 @@ from math import prod
 from jax import Array, lax
 
 from jconv._algorithms.problem import Problem
-from jconv._arrays import VECTOR_LANES, axes_of, permute, reordered, split_axis
+from jconv._arrays import VECTOR_LANES, axes_of, permute, reordered, split_axis, stored
 from jconv._geometry import Geometry
 from jconv._overlap import overlap_add
-from jconv._windows import windows
+from jconv._windows import has_long_runs, windows
+
+MAX_UNROLLED_WINDOW = 64  # Values. XLA copies a window this short without a loop.
 
 
 class Matrices:
@@ -43,6 +45,11 @@ class Matrices:
         layout = order.replace("GI", "C")
         patches = windows(g, x, layout)
         patches = split_axis(patches, axes_of(layout, patches.ndim)["C"][0], g.groups)
+        looped = g.taps > 1 and g.taps * self.problem.x_channels > MAX_UNROLLED_WINDOW
+        if looped and has_long_runs(g, x, layout):
+            # With taps and channels merged inside the copy, AVX-512 code loads one value at a time.
+            stacked = self.stack + rows + columns
+            patches, order = stored(permute(patches, order, stacked)), stacked
         return self._stacked(g, patches, order, self.stack, rows, columns)
 
     def to_image(self, g: Geometry, matrices: Array) -> Array:
