@@ -127,7 +127,9 @@ class _Transforms:
         self.dilation = g.dilation[0]
         self.tiles = ceil_div(g.grid[0], TILE * self.dilation)
         self.for_image, self.for_weight, self.for_grid = _matrices(self.taps)
-        size = (self.tiles + self.pieces - 1, self.dilation, *g.covered[1:])
+        # In whole steps of the dilation, or cutting windows would pad the transformed image again.
+        others = [ceil_div(n, d) * d for n, d in zip(g.covered, g.dilation, strict=True)][1:]
+        size = (self.tiles + self.pieces - 1, self.dilation, *others)
         inner = replace(
             g,
             size=size,
@@ -142,8 +144,8 @@ class _Transforms:
         self.inner = replace(p, geometry=inner, dtype=self.dtype, weight_order=order)
 
     def image(self, x: Array) -> Array:
-        count = self.inner.geometry.size[0]
-        lengths = with_item(self.geometry.covered, 0, (count + 1) * TILE * self.dilation)
+        count, _, *others = self.inner.geometry.size
+        lengths = ((count + 1) * TILE * self.dilation, *others)
         x = self._tiled(padded_image(self.geometry, x, lengths))
         cells = [x[:, i // TILE : i // TILE + count, i % TILE] for i in range(self.points)]
         return self._to_points(self.for_image, cells)
