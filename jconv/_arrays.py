@@ -19,7 +19,7 @@ from jconv._geometry import Ints, Pair, ceil_div
 T = TypeVar("T")
 
 VECTOR_LANES = 8  # float32 values in a 256-bit register.
-LONG_ROW = 64  # XLA pads longer rows with masked loads, 3x slower than it concatenates them.
+LONG_ROW = 32  # XLA pads longer rows with masked loads, up to 4x slower than it concatenates.
 
 # Before JAX 0.11, XLA's CPU back end fuses across optimization barriers.
 BARRIERS_STOP_FUSION = jax.__version_info__ >= (0, 11)
