@@ -6,7 +6,7 @@ from typing import Any
 from jax import Array, lax
 
 from jconv._algorithms.problem import Problem, mirror_weight, swap_channels
-from jconv._arrays import zero_pad
+from jconv._arrays import reordered, zero_pad
 from jconv._geometry import Geometry, Ints, Pairs, window_count
 
 
@@ -51,6 +51,10 @@ def run(p: Problem, a: Array, b: Array) -> Array:
     if min(map(min, padding)) < 0:
         a, padding = zero_pad(a, spatial[0], padding), ((0, 0),) * g.rank
     if p.op == "gather":
+        if p.is_integer and g.channels_last:
+            # If a transpose folds into the convolution, XLA widens int8 and is 100x slower.
+            a, b = lax.optimization_barrier((a, reordered(b, "OIK", "KIO")))
+            weight = (g.rank + 1, g.rank, *range(g.rank))
         return convolve(
             a,
             b,
