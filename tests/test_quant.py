@@ -72,6 +72,29 @@ def test_long_sums_are_exact_or_saturate(rng, op, channels):
     assert_array_equal(y.values[..., 0], np.clip(exact, -(2**31), 2**31 - 1))
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Reads the CPU back end's HLO.")
+@pytest.mark.parametrize("algorithm", [None, "lax"])
+@pytest.mark.parametrize(("channels", "made", "padding"), [(16, 32, 0), (33, 16, 1), (64, 48, 3)])
+def test_wide_channels_last_layers_stay_in_8_bits(rng, algorithm, channels, made, padding):
+    x, w = (
+        integers(rng, (2, channels, 12, 12), "uint8"),
+        integers(rng, (made, channels, 3, 3), "int8"),
+    )
+
+    def sums(x, w):
+        data = QArray(x.transpose(0, 2, 3, 1), 1.0, 7)
+        options = {"padding": padding, "channels_last": True, "algorithm": algorithm}
+        return quant.conv(data, QArray(w, 1.0), **options).values
+
+    compiled = jax.jit(sums).lower(x, w).compile()
+    expected = oracle.conv(x.astype(int) - 7, w.astype(int), (1, 1), [(padding,) * 2] * 2, (1, 1))
+    assert_array_equal(compiled(x, w), to_layout(expected, True))
+    text = compiled.as_text()
+    images = re.findall(r" convolution\((%[\w.]+)", text)
+    assert images or algorithm is None
+    assert all(f"{image} = s8[" in text for image in images)
+
+
 def test_depthwise_transposed_parameters_on_the_input_axis():
     x, w = QArray(np.int8([[1], [2]]), 0.5), np.int8([[[3], [4]], [[5], [6]]])
     y = quant.conv_transpose(x, QArray(w, [1.0, 4.0], [1, 2], axis=0), groups=2)

@@ -91,7 +91,7 @@ def _library_convolves_well(p: Problem) -> bool:
     """Whether XLA's CPU convolution is about as fast as its matrix product, with no copy."""
     g = p.geometry
     if p.sum_dtype != "float32":
-        return False
+        return _library_has_int8_kernel(p)
     if _is_narrow_product(p):
         return True
     if g.rank > 2:  # Slow, unless "matmul" would spend its time on parting or packing the weight.
@@ -108,6 +108,17 @@ def _library_convolves_well(p: Problem) -> bool:
         # Only lax leaves a weight of this order in place, which counts if there is little else.
         return p.weight_order == "KOI" and g.groups == 1 and p.positions <= 64
     return g.unit_stride and _library_gathers_well(p.mirrored())
+
+
+def _library_has_int8_kernel(p: Problem) -> bool:
+    """Whether YNNPACK takes the layer. Any other integer convolution is widened, and very slow."""
+    g = p.geometry
+    if not _NEW_XLA or (p.dtype, p.out_dtype) != ("int8", "int32") or p.op != "gather":
+        return False
+    image = g.rank == 2 and g.groups == 1 and g.channels_last and prod(g.grid) <= prod(g.size)
+    fewer, more = sorted((p.x_channels, p.y_channels))
+    enough = fewer >= 2 * VECTOR_LANES and more >= WIDE
+    return image and enough and p.overlapping and not p.weight_outweighs_windows
 
 
 def _is_narrow_product(p: Problem) -> bool:

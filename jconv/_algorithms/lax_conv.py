@@ -6,7 +6,7 @@ from typing import Any
 from jax import Array, lax
 
 from jconv._algorithms.problem import Problem, mirror_weight, swap_channels
-from jconv._arrays import reordered, zero_pad
+from jconv._arrays import permute, zero_pad
 from jconv._geometry import Geometry, Ints, Pairs, window_count
 
 
@@ -52,8 +52,8 @@ def run(p: Problem, a: Array, b: Array) -> Array:
         a, padding = zero_pad(a, spatial[0], padding), ((0, 0),) * g.rank
     if p.op == "gather":
         if p.is_integer and g.channels_last:
-            # If a transpose folds into the convolution, XLA widens int8 and is 100x slower.
-            a, b = lax.optimization_barrier((a, reordered(b, "OIK", "KIO")))
+            # If a transpose reaches the convolution, XLA widens int8 and is 100x slower.
+            a, b = _row_major(a, 1), _row_major(permute(b, "OIK", "KIO"), 0)
             weight = (g.rank + 1, g.rank, *range(g.rank))
         return convolve(
             a,
@@ -74,6 +74,11 @@ def run(p: Problem, a: Array, b: Array) -> Array:
         rhs_dilation=g.stride,
         batch_group_count=g.groups,
     )
+
+
+def _row_major(array: Array, first_axis: int) -> Array:
+    """Fix the order of the axes from `first_axis` on, in a way that also shards and exports."""
+    return lax.optimization_barrier(lax.collapse(array, first_axis)).reshape(array.shape)
 
 
 def _fills_padding(g: Geometry) -> bool:
