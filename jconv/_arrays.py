@@ -21,8 +21,9 @@ T = TypeVar("T")
 VECTOR_LANES = 8  # float32 values in a 256-bit register.
 LONG_ROW = 32  # XLA pads longer rows with masked loads, up to 4x slower than it concatenates.
 
-# Before JAX 0.11, XLA's CPU back end fuses across optimization barriers.
-BARRIERS_STOP_FUSION = jax.__version_info__ >= (0, 11)
+# From JAX 0.11 on, 2-D convolutions and stacks of small products are up to twice as fast on a CPU.
+NEW_XLA = jax.__version_info__ >= (0, 11)
+BARRIERS_STOP_FUSION = NEW_XLA  # Before, XLA's CPU back end fuses across optimization barriers.
 
 # True while an op is lowered for one CPU device, and not for export. Only then is the batch a
 # known number and unsharded, and may layouts be pinned: constraints neither shard nor export.

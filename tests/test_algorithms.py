@@ -190,6 +190,7 @@ def test_large_batches_in_parts(rng, algorithm, shapes):
         {"x": (1, 96, 60), "w": (96, 48, 64), "padding": 32, "groups": 2},
         {"x": (2, 24, 5, 4, 3), "w": (16, 24, 1, 1, 1)},
         {"x": (2, 128, 61), "w": (32, 64, 2), "stride": 2, "groups": 2},
+        {"x": (3, 80, 9, 8), "w": (60, 40, 1, 1), "groups": 2},
     ],
 )
 def test_automatic_choice_on_realistic_layers(rng, shapes, last):

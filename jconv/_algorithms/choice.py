@@ -2,15 +2,12 @@
 
 from math import prod
 
-import jax
-
 from jconv._algorithms import direct, winograd
 from jconv._algorithms.problem import Problem
-from jconv._arrays import VECTOR_LANES
+from jconv._arrays import NEW_XLA, VECTOR_LANES
 from jconv._overlap import MAX_UNROLLED_TERMS
 
 WIDE = 4 * VECTOR_LANES  # Channels.
-_NEW_XLA = jax.__version_info__ >= (0, 11)  # Its 2-D convolution is up to twice as fast.
 
 
 def choose(p: Problem) -> str:
@@ -79,7 +76,7 @@ def _winograd_pays(p: Problem) -> bool:
     elif g.rank == 1:
         enough = 128 if p.geometry.unit_stride else 96
     else:
-        enough = 96 if made < WIDE else 64 if _NEW_XLA else 48
+        enough = 96 if made < WIDE else 64 if NEW_XLA else 48
     # The output channels share the cost of copying windows, which lax does not have.
     fewest_made = 3 * VECTOR_LANES
     if g.rank == 2 and _library_convolves_well(p):
@@ -96,7 +93,7 @@ def _library_convolves_well(p: Problem) -> bool:
         return True
     if g.rank > 2:  # Slow, unless "matmul" would spend its time on parting or packing the weight.
         wide = p.x_channels >= (4 if g.groups > 1 else 16) * WIDE
-        return _NEW_XLA and p.op == "gather" and p.taps_first and p.weight_dwarfs_data and wide
+        return NEW_XLA and p.op == "gather" and p.taps_first and p.weight_dwarfs_data and wide
     if p.op == "gather":
         return _library_gathers_well(p)
     if not p.overlapping:
@@ -113,7 +110,7 @@ def _library_convolves_well(p: Problem) -> bool:
 def _library_has_int8_kernel(p: Problem) -> bool:
     """Whether YNNPACK takes the layer. Any other integer convolution is widened, and very slow."""
     g = p.geometry
-    if not _NEW_XLA or (p.dtype, p.out_dtype) != ("int8", "int32") or p.op != "gather":
+    if not NEW_XLA or (p.dtype, p.out_dtype) != ("int8", "int32") or p.op != "gather":
         return False
     image = g.rank == 2 and g.groups == 1 and g.channels_last and prod(g.grid) <= prod(g.size)
     fewer, more = sorted((p.x_channels, p.y_channels))
@@ -140,11 +137,11 @@ def _library_gathers_well(p: Problem) -> bool:
         if g.rank == 1 and g.channels_last and p.x_channels >= 2 * WIDE:
             return True
         fewest = 2 * VECTOR_LANES if g.channels_last else WIDE
-        return _NEW_XLA and g.groups == 1 and p.x_channels >= fewest
+        return NEW_XLA and g.groups == 1 and p.x_channels >= fewest
     if g.rank == 2 and prod(g.grid) > prod(g.size):  # XLA then leaves YNNPACK for another library.
         return g.groups == 1 and p.x_channels >= WIDE and g.taps <= 4
     if p.y_channels <= VECTOR_LANES and p.x_channels >= 2 * p.y_channels:
-        if _NEW_XLA and g.rank == 2 and g.channels_last and p.x_channels >= WIDE:
+        if NEW_XLA and g.rank == 2 and g.channels_last and p.x_channels >= WIDE:
             return True
         if g.unit_stride:  # "matmul" then copies the thin side.
             return False
@@ -156,4 +153,4 @@ def _library_gathers_well(p: Problem) -> bool:
     # With many outputs, a product repays copying the windows of an image.
     wide = g.rank == 2 and p.y_channels >= WIDE and (p.x_channels >= WIDE or not g.channels_last)
     long_strided_rows = not g.unit_stride and g.grid[-1] > VECTOR_LANES
-    return not wide or (_NEW_XLA and (g.channels_last or long_strided_rows))
+    return not wide or (NEW_XLA and (g.channels_last or long_strided_rows))

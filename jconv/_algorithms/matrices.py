@@ -9,12 +9,24 @@ from math import prod
 from jax import Array, lax
 
 from jconv._algorithms.problem import Problem
-from jconv._arrays import VECTOR_LANES, axes_of, permute, reordered, split_axis, stored
+from jconv._arrays import NEW_XLA, VECTOR_LANES, axes_of, permute, reordered, split_axis, stored
 from jconv._geometry import Geometry
 from jconv._overlap import overlap_add
 from jconv._windows import has_long_runs, windows
 
 MAX_UNROLLED_WINDOW = 64  # Values. XLA copies a window this short without a loop.
+
+
+def _better_per_example(p: Problem, positions: int) -> bool:
+    """One product per example leaves channels-first data in place, but repeats the weight."""
+    depth = p.x_channels * p.geometry.taps
+    if depth > max(4 * p.y_channels, p.x_channels):
+        return False
+    if p.op == "correlate":
+        return positions >= 512
+    weight, data = depth * p.y_channels, positions * (depth + p.y_channels)
+    cheap_weight = weight <= 1024 or (NEW_XLA and p.geometry.taps == 1 and weight <= data)
+    return positions >= (64 if cheap_weight else 2048)
 
 
 class Matrices:
@@ -28,14 +40,7 @@ class Matrices:
         else:
             copies_slivers = p.op != "scatter" and p.overlapping and p.x_channels < VECTOR_LANES
             self.by_rows = channels_inner = channels_last and not copies_slivers
-        # One product per example leaves channels-first data in place, but repeats the weight.
-        depth = p.x_channels * p.geometry.taps
-        tiny_weight = depth * p.y_channels <= 1024
-        enough = 512 if p.op == "correlate" else 64 if tiny_weight else 2048
-        long = positions_per_example >= enough
-        self.per_example = (
-            not self.by_rows and long and depth <= max(4 * p.y_channels, p.x_channels)
-        )
+        self.per_example = not self.by_rows and _better_per_example(p, positions_per_example)
         self.stack, self.positions = ("NG", "S") if self.per_example else ("G", "NS")
         self.depth = "KI" if channels_inner else "IK"
 
