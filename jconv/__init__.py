@@ -1,8 +1,9 @@
 """Fast convolutions for JAX, with PyTorch's and ONNX's numbers under the same names."""
 
 from jconv import lax, onnx, quant
-from jconv._activations import Clip, LeakyRelu
-from jconv._conv import (
+from jconv._src import names as _names
+from jconv._src.core.activations import Clip, LeakyRelu
+from jconv._src.ops.conv import (
     conv,
     conv1d,
     conv2d,
@@ -12,18 +13,21 @@ from jconv._conv import (
     conv_transpose2d,
     conv_transpose3d,
 )
-from jconv._explain import explain
-from jconv._gradients import (
+from jconv._src.ops.explain import explain
+from jconv._src.ops.gradients import (
     conv_grad_bias,
     conv_grad_input,
     conv_grad_weight,
     conv_transpose_grad_input,
     conv_transpose_grad_weight,
 )
-from jconv._padding import pad, pad_grad
-from jconv._patches import fold, unfold
-from jconv._streaming import causal_conv1d, causal_conv1d_update
-from jconv._streaming_transposed import causal_conv_transpose1d, causal_conv_transpose1d_update
+from jconv._src.ops.padding import pad, pad_grad
+from jconv._src.ops.patches import fold, unfold
+from jconv._src.ops.streaming import causal_conv1d, causal_conv1d_update
+from jconv._src.ops.streaming_transposed import (
+    causal_conv_transpose1d,
+    causal_conv_transpose1d_update,
+)
 
 __version__ = "0.1.0"
 
@@ -56,3 +60,7 @@ __all__ = [
     "quant",
     "unfold",
 ]
+
+
+_names.publish(__name__)
+_names.alias_former_modules()

@@ -6,7 +6,8 @@ from typing import Any
 from flax import nnx
 from jax import Array
 
-from jconv import _flax, lax
+from jconv import lax
+from jconv._src.adapters import flax as _flax
 
 __all__ = ["Conv", "ConvTranspose"]
 

@@ -1,0 +1,1 @@
+"""Another library's arguments, translated into jconv's."""

@@ -1,0 +1,1 @@
+"""Checks of the caller's arguments, and their canonical forms."""

@@ -1,0 +1,200 @@
+"""Check the arguments that describe a window, and turn them into a Geometry."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jconv._src.core.geometry import (
+    PADDING_NAMES,
+    Geometry,
+    Ints,
+    Pairs,
+    covered_size,
+    named_cropping,
+    named_padding,
+    window_count,
+)
+from jconv._src.errors import BadShapeError, BadTypeError, BadValueError
+
+Int = int | np.integer
+PerAxis = Int | Sequence[Int] | np.ndarray | Array
+Padding = str | PerAxis | Sequence[Sequence[Int]]
+# Makes the Geometry of an op from the spatial size of its input and that of its kernel.
+Placement = Callable[[Ints, Ints], Geometry]
+
+_MODES = {
+    "zeros": "zeros",
+    "constant": "zeros",
+    "reflect": "reflect",
+    "replicate": "replicate",
+    "edge": "replicate",
+    "circular": "circular",
+    "wrap": "circular",
+}
+
+
+def is_int(value: Any) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
+def read_name(name: str, value: Any, choices: Sequence[str]) -> str:
+    """One of `choices`, given in any letter case."""
+    if isinstance(value, str) and value.lower() in choices:
+        return value.lower()
+    error = BadValueError if isinstance(value, str) else BadTypeError
+    raise error(f"{name}={value!r} is unknown. Use one of {', '.join(map(repr, choices))}.")
+
+
+def read_mode(value: Any, name: str = "padding_mode") -> str:
+    return _MODES[read_name(name, value, list(_MODES))]
+
+
+def read_flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise BadTypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def read_groups(groups: Any) -> int:
+    if not is_int(groups):
+        raise BadTypeError(f"groups must be an integer, not {groups!r}.")
+    if groups < 1:
+        raise BadValueError(f"groups must be at least 1, not {groups}.")
+    return groups
+
+
+def _one_per_axis(name: str, value: Any, rank: int, remedy: str) -> tuple[Any, ...]:
+    values = value if isinstance(value, tuple) else (value,)
+    if len(values) not in (1, rank):
+        axes = "is 1 spatial axis" if rank == 1 else f"are {rank} spatial axes"
+        raise BadValueError(f"{name}={value} has {len(values)} entries, but there {axes}. {remedy}")
+    return values * (rank // len(values))
+
+
+def per_axis(name: str, value: Any, rank: int, minimum: int = 1) -> Ints:
+    values = _one_per_axis(name, value, rank, "Give one integer, or one per axis.")
+    if not all(map(is_int, values)):
+        raise BadTypeError(f"{name} must be an integer or one integer per axis, not {value!r}.")
+    if min(values) < minimum:
+        raise BadValueError(f"{name}={value} is too small: each entry must be at least {minimum}.")
+    return values
+
+
+def read_padding(padding: Any, rank: int) -> str | Pairs:
+    if isinstance(padding, str):
+        return read_name("padding", padding, PADDING_NAMES)
+    remedy = "Give one integer or one (before, after) pair per axis, such as [(1, 2)] in 1-D."
+    entries = _one_per_axis("padding", padding, rank, remedy)
+    pairs = tuple(entry if isinstance(entry, tuple) else (entry, entry) for entry in entries)
+    if not all(is_int(amount) for pair in pairs for amount in pair):
+        raise BadTypeError(f"padding must be a name or hold integers, not {padding!r}. {remedy}")
+    if any(len(pair) != 2 for pair in pairs):
+        raise BadValueError(f"padding={padding} has an entry that is not a pair. {remedy}")
+    return pairs
+
+
+def read_window(kernel: Ints, stride: Any, dilation: Any, channels_last: Any) -> Geometry:
+    """A window that has no image yet."""
+    rank = len(kernel)
+    return Geometry(
+        size=(),
+        grid=(),
+        kernel=kernel,
+        stride=per_axis("stride", stride, rank),
+        dilation=per_axis("dilation", dilation, rank),
+        padding=(),
+        channels_last=read_flag("channels_last", channels_last),
+    )
+
+
+def sliding(stride: Any, padding: Any, dilation: Any, channels_last: Any) -> Placement:
+    """Places the windows of a convolution, or of unfold."""
+    return lambda size, kernel: _slide(
+        read_window(kernel, stride, dilation, channels_last), size, padding
+    )
+
+
+def stamping(
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    channels_last: Any,
+    output_padding: Any = 0,
+    output_size: Any = None,
+) -> Placement:
+    """Places the windows of a transposed convolution."""
+    return lambda grid, kernel: _stamp(
+        read_window(kernel, stride, dilation, channels_last),
+        grid,
+        padding,
+        output_padding,
+        output_size,
+    )
+
+
+def _slide(g: Geometry, size: Ints, padding: Any) -> Geometry:
+    pairs = read_padding(padding, len(size))
+    if isinstance(pairs, str):
+        pairs = tuple(map(named_padding, [pairs] * len(size), size, g.window, g.stride))
+    g = replace(g, size=size, padding=pairs)
+    if any(padded < span for padded, span in zip(g.padded_size, g.window, strict=True)):
+        raise BadShapeError(
+            f"the kernel {g.kernel} with dilation {g.dilation} spans {g.window}, which is longer "
+            f"than the padded input {g.padded_size} (size {size}, padding {pairs}). Add padding, "
+            "or use a smaller kernel or dilation."
+        )
+    return replace(g, grid=tuple(map(window_count, g.padded_size, g.window, g.stride)))
+
+
+def _stamp(
+    g: Geometry, grid: Ints, padding: Any, output_padding: Any, output_size: Any
+) -> Geometry:
+    rank = len(grid)
+    if min(grid) < 1:
+        raise BadValueError(f"the input has size {grid}; each spatial axis needs at least 1 cell.")
+    pairs = read_padding(padding, rank)
+    extra = per_axis("output_padding", output_padding, rank, minimum=0)
+    if isinstance(pairs, str):
+        if pairs != "valid" and (any(extra) or output_size is not None):
+            raise BadValueError(
+                f"padding={padding!r} fixes the output size at input size times stride, so it "
+                "takes neither output_padding nor output_size. Drop them, or pad by numbers."
+            )
+        pairs = tuple(map(named_cropping, [pairs] * rank, g.window, g.stride))
+    full = map(covered_size, grid, g.window, g.stride)
+    smallest = np.array([n - sum(pair) for n, pair in zip(full, pairs, strict=True)])
+    limits = tuple(map(max, g.stride, g.dilation))
+    if np.any(np.greater_equal(extra, limits)):
+        raise BadValueError(
+            f"output_padding={extra} must be below max(stride, dilation) = {limits}. For a longer "
+            "output, make the end padding negative."
+        )
+    size = tuple((smallest + extra).tolist())
+    if output_size is not None:
+        if any(extra):
+            raise BadValueError(f"output_size replaces output_padding={extra}; give only one.")
+        size = per_axis("output_size", output_size, rank)
+        if np.any((size < smallest) | (size >= smallest + limits)):
+            raise BadValueError(
+                f"output_size={size} is out of reach: input size {grid} gives from "
+                f"{tuple(smallest.tolist())} to {tuple((smallest + limits - 1).tolist())}. "
+                "Change the padding for other sizes."
+            )
+    if min(size) < 1:
+        raise BadValueError(
+            f"the output size would be {size}, below 1: padding {pairs} crops all that input size "
+            f"{grid} gives with kernel {g.kernel} and stride {g.stride}. Use less padding."
+        )
+    return replace(g, size=size, grid=grid, padding=pairs)
+
+
+def check_mode_has_cells(g: Geometry, mode: str) -> None:
+    for size, (before, after) in zip(g.size, g.padding, strict=True):
+        if mode != "zeros" and max(before, after) > 0 and size + min(before, after, 0) < 1:
+            raise BadValueError(
+                f"{mode!r} padding repeats cells, but padding {g.padding} leaves none of an axis "
+                f"of size {size}. Crop less, or pad with zeros."
+            )

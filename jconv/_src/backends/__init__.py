@@ -1,0 +1,1 @@
+"""The code that carries out a plan."""

@@ -1,0 +1,101 @@
+"""The "lax" algorithm: each op as one `lax.conv_general_dilated`."""
+
+from functools import partial
+from typing import Any
+
+from jax import Array, lax
+
+from jconv._src.backends.xla.arrays import zero_pad
+from jconv._src.core.geometry import Geometry, Ints, Pairs, window_count
+from jconv._src.core.layouts import mirror_weight, permute, swap_channels
+from jconv._src.core.problem import Problem
+
+
+def declines(p: Problem) -> str | None:
+    if p.is_integer and p.platform == "gpu":
+        return "XLA cannot compile an integer convolution for a GPU"
+    return None
+
+
+def run(p: Problem, a: Array, b: Array) -> Array:
+    g = p.geometry
+    spatial = tuple(range(g.first_spatial_axis, g.first_spatial_axis + g.rank))
+    data, weight = (0, g.channel_axis, *spatial), tuple(range(g.rank + 2))
+
+    def convolve(image: Array, kernel: Array, specs: tuple[Ints, ...], **options: Any) -> Array:
+        return lax.conv_general_dilated(
+            image,
+            kernel,
+            dimension_numbers=lax.ConvDimensionNumbers(*specs),
+            precision=p.precision,
+            preferred_element_type=p.dtype if p.out_dtype == p.dtype else p.sum_dtype,
+            **options,
+        )
+
+    if p.op == "scatter":
+        # Mirroring the data, there and back, gives the same sums as mirroring the weight.
+        flips_data = p.platform == "cpu" and p.weight_dwarfs_data
+        flip = partial(lax.rev, dimensions=spatial if flips_data else ())
+        padding = tuple(pair[::-1] if flips_data else pair for pair in g.mirrored().padding)
+        x = convolve(
+            flip(a),
+            (swap_channels if flips_data else mirror_weight)(b, g.groups),
+            (data, weight, data),
+            window_strides=(1,) * g.rank,
+            padding=_positive(padding) if _crops_all(g) else padding,
+            lhs_dilation=g.stride,
+            rhs_dilation=g.dilation,
+            feature_group_count=g.groups,
+        )
+        return flip(zero_pad(x, spatial[0], _negative(padding)) if _crops_all(g) else x)
+    padding = g.padding if p.op == "gather" and _fills_padding(g) else g.padding_to(g.covered)
+    if min(map(min, padding)) < 0:
+        a, padding = zero_pad(a, spatial[0], padding), ((0, 0),) * g.rank
+    if p.op == "gather":
+        if p.is_integer and g.channels_last:
+            # If a transpose reaches the convolution, XLA widens int8 and is 100x slower.
+            a, b = _row_major(a, 1), _row_major(permute(b, "OIK", "KIO"), 0)
+            weight = (g.rank + 1, g.rank, *range(g.rank))
+        return convolve(
+            a,
+            b,
+            (data, weight, data),
+            window_strides=g.stride,
+            padding=padding,
+            rhs_dilation=g.dilation,
+            feature_group_count=g.groups,
+        )
+    summing_batch = (g.channel_axis, 0, *spatial)
+    return convolve(
+        a,
+        b,
+        (summing_batch, summing_batch, (1, 0, *weight[2:])),
+        window_strides=g.dilation,
+        padding=padding,
+        rhs_dilation=g.stride,
+        batch_group_count=g.groups,
+    )
+
+
+def _row_major(array: Array, first_axis: int) -> Array:
+    """Fix the order of the axes from `first_axis` on, in a way that also shards and exports."""
+    return lax.optimization_barrier(lax.collapse(array, first_axis)).reshape(array.shape)
+
+
+def _fills_padding(g: Geometry) -> bool:
+    """Whether the grid has every window that fits. A large output padding leaves some out."""
+    return g.grid == tuple(map(window_count, g.padded_size, g.window, g.stride))
+
+
+def _crops_all(g: Geometry) -> bool:
+    """Whether a scatter's padding cuts past the end of y, which XLA does not handle."""
+    axes = zip(g.mirrored().padding, g.grid, g.stride, strict=True)
+    return any(min(pair) < -(count - 1) * stride for pair, count, stride in axes)
+
+
+def _positive(padding: Pairs) -> Pairs:
+    return tuple((max(before, 0), max(after, 0)) for before, after in padding)
+
+
+def _negative(padding: Pairs) -> Pairs:
+    return tuple((min(before, 0), min(after, 0)) for before, after in padding)

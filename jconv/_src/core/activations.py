@@ -1,0 +1,75 @@
+"""The activations that jconv knows by name or by value."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jconv._src.errors import BadTypeError, BadValueError
+
+
+def _number(owner: str, name: str, value: float) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise BadTypeError(
+            f"jconv.{owner}: {name} must be a plain number, not {value!r}. For a traced or learned "
+            "value, pass a function as the activation."
+        ) from None
+
+
+@dataclass(frozen=True)
+class Clip:
+    """The activation min(max(y, low), high).
+
+    >>> Clip(0, 1)(jnp.array([-1.0, 0.5, 2.0])).tolist()
+    [0.0, 0.5, 1.0]
+    """
+
+    low: float
+    high: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "low", _number("Clip", "low", self.low))
+        object.__setattr__(self, "high", _number("Clip", "high", self.high))
+        if not self.low <= self.high:
+            raise BadValueError(f"jconv.Clip: low={self.low} must not exceed high={self.high}.")
+
+    def __call__(self, y: Array) -> Array:
+        # The gradient at a bound is 1, as in torch.clamp; jnp.clip's would be 1/2.
+        return jnp.where(y < self.low, self.low, jnp.where(y > self.high, self.high, y))
+
+
+@dataclass(frozen=True)
+class LeakyRelu:
+    """The activation y if y > 0, else alpha*y.
+
+    >>> LeakyRelu(0.25)(jnp.array([-4.0, 4.0])).tolist()
+    [-1.0, 4.0]
+    """
+
+    alpha: float = 0.01
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "alpha", _number("LeakyRelu", "alpha", self.alpha))
+        if not math.isfinite(self.alpha):
+            raise BadValueError(f"jconv.LeakyRelu: alpha must be finite, not {self.alpha}.")
+
+    def __call__(self, y: Array) -> Array:
+        return jnp.where(y > 0, y, self.alpha * y)
+
+
+Function = Callable[[Array], Array]
+Activation = str | Function | None
+
+NAMED: dict[str, Function] = {
+    "relu": jax.nn.relu,
+    "relu6": jax.nn.relu6,
+    "tanh": jnp.tanh,
+    "sigmoid": jax.nn.sigmoid,
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+}

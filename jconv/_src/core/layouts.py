@@ -1,0 +1,40 @@
+"""Axis orders, named by strings of letters such as "NCS" for data and "OIK" for a weight."""
+
+from jax import Array, lax
+
+
+def axes_of(layout: str, ndim: int) -> dict[str, range]:
+    """Map each letter of a layout to its axes. K (kernel) and S (spatial) stand for one per rank.
+
+    >>> axes_of("NSC", 4)
+    {'N': range(0, 1), 'S': range(1, 3), 'C': range(3, 4)}
+    """
+    wide = sum(letter in "KS" for letter in layout)
+    rank = (ndim - len(layout) + wide) // max(wide, 1)
+    axes, start = {}, 0
+    for letter in layout:
+        axes[letter] = range(start, start + (rank if letter in "KS" else 1))
+        start = axes[letter].stop
+    return axes
+
+
+def permute(array: Array, source: str, target: str) -> Array:
+    axes = axes_of(source, array.ndim)
+    return lax.transpose(array, [axis for letter in target for axis in axes[letter]])
+
+
+def split_axis(array: Array, axis: int, count: int) -> Array:
+    """Split an axis in two, of which the first has length `count`."""
+    shape = array.shape
+    return array.reshape(*shape[:axis], count, shape[axis] // count, *shape[axis + 1 :])
+
+
+def swap_channels(w: Array, groups: int) -> Array:
+    """Exchange a weight's two channel axes within each group."""
+    if groups == 1:  # XLA cancels the caller's transpose only if no reshape lies between.
+        return w.swapaxes(0, 1)
+    return lax.collapse(permute(split_axis(w, 0, groups), "GOIK", "GIOK"), 0, 2)
+
+
+def mirror_weight(w: Array, groups: int) -> Array:
+    return lax.rev(swap_channels(w, groups), range(2, w.ndim))

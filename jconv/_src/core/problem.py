@@ -1,0 +1,134 @@
+"""What an algorithm is asked to compute.
+
+Three arrays take part: the image `x`, the window grid `y`, both in the Geometry's layout, and
+the weight `w`, of shape (y channels, x channels per group, *kernel). Each op makes one from the
+other two: gather makes y, scatter makes x, and correlate makes w.
+"""
+
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any, Literal, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jconv._src.core.dtypes import accumulation_dtype
+from jconv._src.core.geometry import Geometry, Ints
+
+Op = Literal["gather", "scatter", "correlate"]
+Precision = tuple[lax.Precision, lax.Precision] | None
+
+# The two operands and the result of each op.
+ARRAYS: dict[Op, str] = {"gather": "xwy", "scatter": "ywx", "correlate": "xyw"}
+
+
+@dataclass(frozen=True)
+class Problem:
+    op: Op
+    geometry: Geometry
+    batch: int
+    x_channels: int  # Per group.
+    y_channels: int  # Per group.
+    dtype: np.dtype  # Of both operands.
+    out_dtype: np.dtype
+    precision: Precision
+    causal: bool  # No result may depend on a later sample, not even by rounding.
+    weight_order: str  # In the caller's memory: O (y channels), I (x channels) and K (the kernel).
+    platform: str
+
+    @property
+    def x_shape(self) -> Ints:
+        g = self.geometry
+        return g.shape(self.batch, g.groups * self.x_channels, g.size)
+
+    @property
+    def y_shape(self) -> Ints:
+        g = self.geometry
+        return g.shape(self.batch, g.groups * self.y_channels, g.grid)
+
+    @property
+    def w_shape(self) -> Ints:
+        return (self.geometry.groups * self.y_channels, self.x_channels, *self.geometry.kernel)
+
+    @property
+    def shapes(self) -> tuple[Ints, Ints, Ints]:
+        """The shapes of the two operands and of the result."""
+        shapes = {"x": self.x_shape, "y": self.y_shape, "w": self.w_shape}
+        first, second, result = (shapes[name] for name in ARRAYS[self.op])
+        return first, second, result
+
+    @property
+    def positions(self) -> int:
+        """The number of windows in the whole batch."""
+        return nominal(self.batch) * prod(self.geometry.grid)
+
+    @property
+    def summed_channels(self) -> int:
+        """The channels per group of the first operand, over which a gather or a scatter sums."""
+        return self.y_channels if self.op == "scatter" else self.x_channels
+
+    @property
+    def taps_first(self) -> bool:
+        return self.weight_order.startswith("K")
+
+    @property
+    def weight_size(self) -> int:
+        return prod(self.w_shape)
+
+    @property
+    def data_size(self) -> int:
+        """The number of values in x and y together."""
+        return nominal(self.batch) * (prod(self.x_shape[1:]) + prod(self.y_shape[1:]))
+
+    @property
+    def window_bytes(self) -> int:
+        g = self.geometry
+        return g.groups * self.x_channels * g.taps * self.dtype.itemsize
+
+    @property
+    def overlapping(self) -> bool:
+        """Whether the windows hold more values than the image."""
+        return self.geometry.taps > prod(self.geometry.stride)
+
+    @property
+    def weight_outweighs_windows(self) -> bool:
+        """Whether there are so few windows that reordering them beats reordering the weight."""
+        return self.positions < 2 * self.y_channels
+
+    @property
+    def weight_dwarfs_data(self) -> bool:
+        return self.weight_size > 4 * self.data_size
+
+    @property
+    def sum_dtype(self) -> np.dtype:
+        widest = max(self.dtype, self.out_dtype, key=lambda dtype: dtype.itemsize)
+        return accumulation_dtype(widest)
+
+    @property
+    def is_integer(self) -> bool:
+        return bool(jnp.issubdtype(self.dtype, jnp.integer))
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether the caller rules out extra rounding, and any spreading of an inf or NaN."""
+        return lax.Precision.HIGHEST in (self.precision or ())
+
+    def with_layout(self, channels_last: bool) -> Self:
+        return replace(self, geometry=replace(self.geometry, channels_last=channels_last))
+
+    def mirrored(self) -> Self:
+        """The same sums with x and y swapped and the weight mirrored. Needs stride 1."""
+        swapped: dict[Op, Op] = {"gather": "scatter", "scatter": "gather"}
+        return replace(
+            self,
+            op=swapped.get(self.op, self.op),
+            geometry=self.geometry.mirrored(),
+            x_channels=self.y_channels,
+            y_channels=self.x_channels,
+        )
+
+
+def nominal(batch: Any) -> int:
+    """A batch size to plan with. Under `jax.export` the real one may be symbolic."""
+    return batch if isinstance(batch, int) else 4

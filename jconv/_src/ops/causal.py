@@ -1,0 +1,112 @@
+"""What the streaming ops share: their arguments, and taps that stop at segment boundaries."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jconv._src.arguments.operands import as_array, channel_count, default_layout, weight_array
+from jconv._src.arguments.windows import read_window
+from jconv._src.core.geometry import Geometry, Ints
+from jconv._src.core.layouts import permute, split_axis
+from jconv._src.errors import BadShapeError, BadTypeError, BadValueError
+from jconv._src.ops.layer import Epilogue, Layer
+from jconv._src.primitives import copies
+
+
+class Stream:
+    """A causal 1-D layer and one stretch of its input."""
+
+    def __init__(
+        self, layer: Layer, epilogue: Epilogue, x: Any, weight: Any, stride: Any, dilation: Any
+    ) -> None:
+        x, weight = as_array("x", x), weight_array(weight)
+        if x.ndim != 3 or weight.ndim not in (2, 3):
+            raise BadValueError(
+                f"x has shape {x.shape} and weight {weight.shape}, but x needs exactly the axes "
+                "(N, C, L), or (N, L, C) with channels_last, and weight needs one kernel axis."
+            )
+        if weight.ndim == 2:
+            channels = channel_count(x, layer.channels_last)
+            if len(weight) != channels or layer.groups not in (1, channels):
+                raise BadShapeError(
+                    f"a weight with two axes is depthwise, (C, K). x {x.shape} has {channels} "
+                    f"channels, but weight is {weight.shape} and groups={layer.groups}."
+                )
+            layout = default_layout(layer.transposed)
+            layer, weight = replace(layer, groups=channels, weight_layout=layout), weight[:, None]
+
+        def place(size: Ints, kernel: Ints) -> Geometry:
+            return replace(read_window(kernel, stride, dilation, layer.channels_last), size=size)
+
+        self.layer, self.epilogue = layer, epilogue
+        self.x, self.w, self._window, _ = layer.operands(x, weight, place)
+        self.axis = self._window.first_spatial_axis
+        self.batch, self.length = x.shape[0], x.shape[self.axis]
+        (self.span,), (self.stride,) = self._window.window, self._window.stride
+
+    def geometry(self, size: int, grid: int, before: int, after: int) -> Geometry:
+        return replace(self._window, size=(size,), grid=(grid,), padding=((before, after),))
+
+    def per_sample(self, values: Array) -> Array:
+        """Shape (N, L) values to broadcast against the data."""
+        return jnp.expand_dims(values, self._window.channel_axis)
+
+    def read_state(self, state: Any, channels: int, length: int, dtype: np.dtype) -> Array:
+        state = as_array("state", state)
+        expected = self._window.shape(self.batch, channels, (length,))
+        if state.shape != expected:
+            raise BadValueError(
+                f"state has shape {state.shape}, but this layer and x need {expected}. Pass None "
+                "to start a stream, and then the state that the last call returned."
+            )
+        return state.astype(dtype)
+
+    def read_integers(self, name: str, value: Any, shape: Ints) -> Array:
+        value = as_array(name, value)
+        if not jnp.issubdtype(value.dtype, jnp.integer):
+            raise BadTypeError(f"{name} must hold integers, not {value.dtype}.")
+        if value.shape != shape:
+            raise BadValueError(
+                f"{name} has shape {value.shape}, but x {self.x.shape} needs {shape}."
+            )
+        if self.stride != 1 or self.layer.mode != "zeros":
+            raise BadValueError(
+                f"{name} needs stride 1 and padding_mode 'zeros', not stride {self.stride} and "
+                f"{self.layer.mode!r}."
+            )
+        return value
+
+    def segment_sums(self, g: Geometry, samples: Array, runs: Array) -> Array:
+        """Convolve, leaving out each tap whose run differs from that of the window's last tap."""
+
+        def taps(array: Array) -> Array:
+            call = copies.MoveCall(geometry=g, dtype=array.dtype, name=None)
+            columns = copies.unfold(call, array)
+            columns = split_axis(columns, g.channel_axis, array.shape[g.channel_axis])
+            return permute(columns, "NLCT", "NTLC") if g.channels_last else columns
+
+        tap_runs = taps(self.per_sample(runs))
+        current = lax.slice_in_dim(tap_runs, g.taps - 1, g.taps, axis=self.axis)
+        # Select rather than multiply, so that a NaN stays in its own segment.
+        columns = jnp.where(tap_runs == current, taps(samples), 0)
+        # The taps are now a spatial axis of their own, which the kernel spans exactly.
+        ones, unpadded = (1, 1), ((0, 0), (0, 0))
+        plane = replace(
+            g,
+            size=(g.taps, *g.grid),
+            grid=(1, *g.grid),
+            kernel=(g.taps, 1),
+            stride=ones,
+            dilation=ones,
+            padding=unpadded,
+        )
+        return self.epilogue.sums(self.layer, plane, columns, self.w[..., None]).squeeze(self.axis)
+
+
+def number_runs(segment_ids: Array, first_id: Array) -> Array:
+    """Count the changes of id since `first_id`, so that a reused id is a new run."""
+    ids = jnp.concatenate([first_id.astype(segment_ids.dtype), segment_ids], axis=1)
+    return jnp.cumsum(ids[:, 1:] != ids[:, :-1], axis=1, dtype=np.int32)

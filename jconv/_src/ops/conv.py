@@ -1,0 +1,142 @@
+"""Convolution and transposed convolution."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec
+
+import numpy as np
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from jconv._src.arguments.entry import public_op
+from jconv._src.arguments.qarray import QArray
+from jconv._src.arguments.windows import Int, Padding, PerAxis, Placement, sliding, stamping
+from jconv._src.core.activations import Activation
+from jconv._src.errors import BadValueError, names_errors
+from jconv._src.ops.layer import Epilogue, Layer
+
+P = ParamSpec("P")
+
+
+@public_op("x", "weight", "bias")
+def conv(
+    x: ArrayLike,
+    weight: ArrayLike | QArray,
+    bias: ArrayLike | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: Int = 1,
+    *,
+    padding_mode: str = "zeros",
+    activation: Activation = None,
+    channels_last: bool = False,
+    weight_layout: str = "OIK",
+    precision: PrecisionLike = None,
+    out_dtype: DTypeLike | None = None,
+    algorithm: str | None = None,
+) -> Array:
+    """Convolution as in PyTorch and ONNX, with as many spatial axes as `weight` has kernel axes.
+
+    >>> x, weight = np.float32([[1, 2, 3, 4]]), np.float32([[[1, 10, 100]]])
+    >>> conv(x, weight, stride=2, padding="same").tolist()
+    [[321.0, 43.0]]
+
+    Args:
+        x: `(..., C, *spatial)`, with any number of batch axes.
+        weight: `(C_out, C // groups, *kernel)`, or as `weight_layout` says. It is not flipped.
+        bias: `(C_out,)` or `(C_out, 1, ...)`.
+        stride: The step between windows; an int, or one per axis.
+        padding: An int, one int or `(before, after)` pair per axis (negative crops), "valid",
+            "same", "same_upper", "same_lower" or "causal".
+        dilation: The step between taps; an int, or one per axis.
+        groups: The number of independent blocks of channels.
+        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        activation: A name, `Clip`, `LeakyRelu` or any function, applied after the bias.
+        channels_last: Whether `x` and the result are `(..., *spatial, C)`.
+        weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
+        precision: As in `jax.lax`. "highest" also rules out Winograd's algorithm.
+        out_dtype: The result's dtype; by default what the arrays promote to.
+        algorithm: None chooses; "lax", "matmul", "direct" or "winograd" runs that one or raises.
+    """
+    layer = Layer.read(
+        "conv", groups, channels_last, weight_layout, padding_mode, precision, algorithm
+    )
+    place = sliding(stride, padding, dilation, channels_last)
+    return _convolve(layer, place, x, weight, Epilogue(x, weight, bias, activation, out_dtype))
+
+
+@public_op("x", "weight", "bias")
+def conv_transpose(
+    x: ArrayLike,
+    weight: ArrayLike | QArray,
+    bias: ArrayLike | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: Int = 1,
+    dilation: PerAxis = 1,
+    *,
+    output_size: PerAxis | None = None,
+    padding_mode: str = "zeros",
+    activation: Activation = None,
+    channels_last: bool = False,
+    weight_layout: str = "IOK",
+    precision: PrecisionLike = None,
+    out_dtype: DTypeLike | None = None,
+    algorithm: str | None = None,
+) -> Array:
+    """Transposed convolution as in PyTorch and ONNX: each input cell stamps the kernel.
+
+    >>> x, weight = np.float32([[1, 2, 3]]), np.float32([[[1, 10, 100]]])
+    >>> conv_transpose(x, weight, stride=2).tolist()
+    [[1.0, 10.0, 102.0, 20.0, 203.0, 30.0, 300.0]]
+
+    The arguments are those of `conv`, but for these:
+
+    Args:
+        weight: `(C, C_out // groups, *kernel)`, or as `weight_layout` says.
+        padding: What is cropped from the output. A name other than "valid" makes the output
+            `stride` times as long as the input.
+        output_padding: Cells added at the end of each axis; below `max(stride, dilation)`.
+        output_size: The spatial size of the result, in place of `output_padding`.
+        padding_mode: Other modes than "zeros" add the cropped cells to those they would repeat.
+    """
+    layer = Layer.read(
+        "conv_transpose", groups, channels_last, weight_layout, padding_mode, precision, algorithm
+    )
+    place = stamping(stride, padding, dilation, channels_last, output_padding, output_size)
+    return _convolve(layer, place, x, weight, Epilogue(x, weight, bias, activation, out_dtype))
+
+
+def _convolve(
+    layer: Layer, place: Placement, x: object, weight: object, epilogue: Epilogue
+) -> Array:
+    data, w, geometry, restore_batch = layer.operands(x, weight, place)
+    return epilogue.finish(geometry, epilogue.sums(layer, geometry, data, w), restore_batch)
+
+
+def _with_rank(op: Callable[P, Array], rank: int) -> Callable[P, Array]:
+    @functools.wraps(op)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> Array:
+        weight = args[1] if len(args) > 1 else kwargs.get("weight")
+        shape = np.shape(weight) if isinstance(weight, list) else getattr(weight, "shape", None)
+        if shape is not None and len(shape) != rank + 2:
+            raise BadValueError(
+                f"weight has shape {tuple(shape)}, but a {rank}-D convolution needs {rank + 2} "
+                f"axes. jconv.{op.__name__} takes its rank from the weight."
+            )
+        return op(*args, **kwargs)
+
+    checked.__name__ = checked.__qualname__ = f"{op.__name__}{rank}d"
+    checked.__doc__ = f"`{op.__name__}` that insists on a {rank}-D kernel."
+    return names_errors(checked)
+
+
+conv1d = _with_rank(conv, 1)
+conv2d = _with_rank(conv, 2)
+conv3d = _with_rank(conv, 3)
+conv_transpose1d = _with_rank(conv_transpose, 1)
+conv_transpose2d = _with_rank(conv_transpose, 2)
+conv_transpose3d = _with_rank(conv_transpose, 3)

@@ -1,0 +1,241 @@
+"""The gradients of the convolutions, as functions of their own.
+
+Each equals `jax.vjp` of its op with the same options, and takes exactly one batch axis.
+"""
+
+from typing import Any
+
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from jconv._src.arguments.entry import public_op
+from jconv._src.arguments.operands import (
+    as_array,
+    channel_count,
+    default_layout,
+    read_weight,
+    result_dtype,
+    spatial_size,
+)
+from jconv._src.arguments.qarray import QArray
+from jconv._src.arguments.windows import (
+    Int,
+    Padding,
+    PerAxis,
+    Placement,
+    per_axis,
+    read_flag,
+    sliding,
+    stamping,
+)
+from jconv._src.core.dtypes import accumulation_dtype
+from jconv._src.core.geometry import Geometry
+from jconv._src.core.layouts import permute
+from jconv._src.errors import BadValueError
+from jconv._src.ops.layer import Layer
+
+
+@public_op("dy", "weight")
+def conv_grad_input(
+    dy: ArrayLike,
+    weight: ArrayLike | QArray,
+    input_size: PerAxis,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: Int = 1,
+    padding_mode: str = "zeros",
+    channels_last: bool = False,
+    weight_layout: str = "OIK",
+    precision: PrecisionLike = None,
+    out_dtype: DTypeLike | None = None,
+    algorithm: str | None = None,
+) -> Array:
+    """The gradient of `conv` in `x`, whose spatial size was `input_size`.
+
+    >>> import numpy as np
+    >>> dy, weight = np.float32([[[1, 2]]]), np.float32([[[1, 10]]])
+    >>> conv_grad_input(dy, weight, (3,)).tolist()
+    [[[1.0, 12.0, 20.0]]]
+    """
+    layer = Layer.read(
+        "conv", groups, channels_last, weight_layout, padding_mode, precision, algorithm
+    )
+    place = sliding(stride, padding, dilation, channels_last)
+    return _input_gradient(layer, place, dy, weight, input_size, out_dtype)
+
+
+@public_op("x", "dy", replicated=True)
+def conv_grad_weight(
+    x: ArrayLike,
+    dy: ArrayLike,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: Int = 1,
+    padding_mode: str = "zeros",
+    channels_last: bool = False,
+    weight_layout: str = "OIK",
+    precision: PrecisionLike = None,
+    out_dtype: DTypeLike | None = None,
+    algorithm: str | None = None,
+) -> Array:
+    """The gradient of `conv` in `weight`, in the order that `weight_layout` names.
+
+    >>> import numpy as np
+    >>> x, dy = np.float32([[[1, 2, 3]]]), np.float32([[[1, 10]]])
+    >>> conv_grad_weight(x, dy, 2).tolist()
+    [[[21.0, 32.0]]]
+    """
+    layer = Layer.read(
+        "conv", groups, channels_last, weight_layout, padding_mode, precision, algorithm
+    )
+    place = sliding(stride, padding, dilation, channels_last)
+    return _weight_gradient(layer, place, x, dy, kernel_size, out_dtype)
+
+
+@public_op("dy", "weight")
+def conv_transpose_grad_input(
+    dy: ArrayLike,
+    weight: ArrayLike | QArray,
+    input_size: PerAxis,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    output_size: PerAxis | None = None,
+    dilation: PerAxis = 1,
+    groups: Int = 1,
+    padding_mode: str = "zeros",
+    channels_last: bool = False,
+    weight_layout: str = "IOK",
+    precision: PrecisionLike = None,
+    out_dtype: DTypeLike | None = None,
+    algorithm: str | None = None,
+) -> Array:
+    """The gradient of `conv_transpose` in `x`, whose spatial size was `input_size`.
+
+    >>> import numpy as np
+    >>> dy, weight = np.float32([[[1, 2, 3, 4]]]), np.float32([[[1, 10]]])
+    >>> conv_transpose_grad_input(dy, weight, (2,), stride=2).tolist()
+    [[[21.0, 43.0]]]
+    """
+    layer = Layer.read(
+        "conv_transpose", groups, channels_last, weight_layout, padding_mode, precision, algorithm
+    )
+    place = stamping(stride, padding, dilation, channels_last, output_padding, output_size)
+    return _input_gradient(layer, place, dy, weight, input_size, out_dtype)
+
+
+@public_op("x", "dy", replicated=True)
+def conv_transpose_grad_weight(
+    x: ArrayLike,
+    dy: ArrayLike,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    output_size: PerAxis | None = None,
+    dilation: PerAxis = 1,
+    groups: Int = 1,
+    padding_mode: str = "zeros",
+    channels_last: bool = False,
+    weight_layout: str = "IOK",
+    precision: PrecisionLike = None,
+    out_dtype: DTypeLike | None = None,
+    algorithm: str | None = None,
+) -> Array:
+    """The gradient of `conv_transpose` in `weight`, in the order that `weight_layout` names.
+
+    >>> import numpy as np
+    >>> x, dy = np.float32([[[1, 10]]]), np.float32([[[1, 2, 3, 4]]])
+    >>> conv_transpose_grad_weight(x, dy, 2, stride=2).tolist()
+    [[[31.0, 42.0]]]
+    """
+    layer = Layer.read(
+        "conv_transpose", groups, channels_last, weight_layout, padding_mode, precision, algorithm
+    )
+    place = stamping(stride, padding, dilation, channels_last, output_padding, output_size)
+    return _weight_gradient(layer, place, x, dy, kernel_size, out_dtype)
+
+
+@public_op("dy", replicated=True)
+def conv_grad_bias(dy: ArrayLike, *, channels_last: bool = False) -> Array:
+    """The gradient of `conv` or `conv_transpose` in `bias`: the sum of each channel of `dy`.
+
+    >>> import numpy as np
+    >>> conv_grad_bias(np.float32([[[1, 2], [30, 40]]])).tolist()
+    [3.0, 70.0]
+    """
+    data = _batched("dy", dy)
+    dtype, _ = result_dtype(None, dy=data)
+    kept = data.ndim - 1 if read_flag("channels_last", channels_last) else 1
+    axes = [axis for axis in range(data.ndim) if axis != kept]
+    return data.astype(accumulation_dtype(dtype)).sum(axes).astype(dtype)
+
+
+def _input_gradient(
+    layer: Layer, place: Placement, dy: Any, weight: Any, input_size: Any, out_dtype: Any
+) -> Array:
+    w = read_weight(weight, layer.weight_layout, layer.transposed)
+    dy = _batched("dy", dy, w.ndim)
+    layer.check_channels("dy", dy, w, is_input=False)
+    geometry = place(per_axis("input_size", input_size, w.ndim - 2), w.shape[2:])
+    _check_output_size(layer, geometry, dy)
+    common, dtype = result_dtype(out_dtype, dy=dy, weight=weight)
+    return layer.run(
+        "gather" if layer.transposed else "scatter",
+        geometry,
+        dy.astype(common),
+        w.astype(common),
+        dtype,
+    )
+
+
+def _weight_gradient(
+    layer: Layer, place: Placement, x: Any, dy: Any, kernel_size: Any, out_dtype: Any
+) -> Array:
+    x = _batched("x", x)
+    dy = _batched("dy", dy, x.ndim)
+    if x.shape[0] != dy.shape[0]:
+        raise BadValueError(f"x {x.shape} and dy {dy.shape} must have the same batch size.")
+    for name, data in (("x", x), ("dy", dy)):
+        if (channels := channel_count(data, layer.channels_last)) % layer.groups:
+            raise BadValueError(
+                f"groups={layer.groups} does not divide the {channels} channels of {name}, which "
+                f"has shape {data.shape}. Check groups and channels_last."
+            )
+    kernel = per_axis("kernel_size", kernel_size, x.ndim - 2)
+    geometry = place(spatial_size(x, layer.channels_last), kernel)
+    _check_output_size(layer, geometry, dy)
+    common, dtype = result_dtype(out_dtype, x=x, dy=dy)
+    image, grid = (dy, x) if layer.transposed else (x, dy)
+    w = layer.run("correlate", geometry, image.astype(common), grid.astype(common), dtype)
+    return permute(w, default_layout(layer.transposed), layer.weight_layout)
+
+
+def _batched(name: str, value: Any, ndim: int | None = None) -> Array:
+    data = as_array(name, value)
+    if not 3 <= data.ndim <= 5 or ndim not in (None, data.ndim):
+        spatial = "1 to 3" if ndim is None else ndim - 2
+        raise BadValueError(
+            f"{name} has shape {data.shape}, but it needs exactly one batch axis, a channel axis "
+            f"and {spatial} spatial axes. Use jax.vjp for other batch axes."
+        )
+    return data
+
+
+def _check_output_size(layer: Layer, g: Geometry, dy: Array) -> None:
+    given = spatial_size(dy, layer.channels_last)
+    source, expected = (g.grid, g.size) if layer.transposed else (g.size, g.grid)
+    if given != expected:
+        raise BadValueError(
+            f"dy has spatial size {given}, but input size {source} gives {expected} with kernel "
+            f"{g.kernel}, stride {g.stride}, padding {g.padding} and dilation {g.dilation}. "
+            "Pass the same options as in the forward call."
+        )

@@ -1,0 +1,176 @@
+"""A convolution with checked arguments: what the float, streaming and integer ops share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jconv._src.arguments.activations import Unrounded, deferred, read_activation
+from jconv._src.arguments.operands import (
+    as_array,
+    channel_count,
+    check_bias_shape,
+    default_layout,
+    flatten_batch,
+    layout_hint,
+    per_channel,
+    read_layout,
+    read_precision,
+    read_weight,
+    result_dtype,
+    spatial_size,
+)
+from jconv._src.arguments.windows import (
+    Placement,
+    check_mode_has_cells,
+    read_flag,
+    read_groups,
+    read_mode,
+    read_name,
+)
+from jconv._src.core.activations import Activation
+from jconv._src.core.dtypes import accumulation_dtype, common_dtype
+from jconv._src.core.geometry import Geometry
+from jconv._src.core.problem import Op
+from jconv._src.errors import BadShapeError, BadValueError
+from jconv._src.planning import choice
+from jconv._src.primitives.convolutions import OPS, ConvCall
+from jconv._src.primitives.copies import apply_mode, inside_mode, undo_mode
+
+_SWAP_CHANNELS = str.maketrans("OI", "IO")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The options of a convolution other than its window."""
+
+    name: str | None
+    transposed: bool
+    groups: int
+    channels_last: bool
+    weight_layout: str
+    mode: str
+    precision: Any
+    algorithm: str | None
+    causal: bool = False
+
+    @classmethod
+    def read(
+        cls,
+        name: str,
+        groups: Any,
+        channels_last: Any,
+        weight_layout: Any,
+        padding_mode: Any,
+        precision: Any,
+        algorithm: Any,
+    ) -> "Layer":
+        if algorithm is not None:
+            algorithm = read_name("algorithm", algorithm, list(choice.ALGORITHMS))
+        transposed = "transpose" in name
+        return cls(
+            name=name,
+            transposed=transposed,
+            groups=read_groups(groups),
+            channels_last=read_flag("channels_last", channels_last),
+            weight_layout=read_layout(weight_layout or default_layout(transposed)),
+            mode=read_mode(padding_mode),
+            precision=read_precision(precision),
+            algorithm=algorithm,
+            causal=name.startswith("causal"),
+        )
+
+    def operands(
+        self, x: Any, weight: Any, place: Placement
+    ) -> tuple[Array, Array, Geometry, Callable[[Array], Array]]:
+        """x with one batch axis, the weight in PyTorch's layout, the Geometry that
+        `place(size, kernel)` gives, and a function that restores x's batch axes."""
+        w = read_weight(weight, self.weight_layout, self.transposed)
+        data, restore_batch = flatten_batch("x", as_array("x", x), w.ndim - 2)
+        try:
+            self.check_channels("x", data, w, is_input=True)
+            geometry = place(spatial_size(data, self.channels_last), w.shape[2:])
+        except BadShapeError as error:
+            context = f" x has shape {x.shape}, and weight {weight.shape} in layout "
+            hint = layout_hint(
+                x.shape,
+                weight.shape,
+                self.weight_layout,
+                self.groups,
+                self.transposed,
+                self.channels_last,
+            )
+            raise BadValueError(f"{error.reason}{context}{self.weight_layout!r}.{hint}") from None
+        return data, w, geometry, restore_batch
+
+    def check_channels(self, name: str, data: Array, w: Array, *, is_input: bool) -> None:
+        channels = channel_count(data, self.channels_last)
+        if w.shape[0] % self.groups:
+            side = "input" if self.transposed else "output"
+            raise BadShapeError(
+                f"groups={self.groups} does not divide the {w.shape[0]} {side} channels of weight."
+            )
+        expected = w.shape[1] * self.groups if is_input != self.transposed else w.shape[0]
+        if channels != expected:
+            raise BadShapeError(
+                f"{name} has {channels} channels, but weight with groups={self.groups} has "
+                f"{expected} {'input' if is_input else 'output'} channels. Make them agree."
+            )
+
+    def run(self, op: Op, g: Geometry, a: Array, b: Array, dtype: np.dtype) -> Array:
+        """gather, scatter or correlate, with the padding mode applied to the image."""
+        check_mode_has_cells(g, self.mode)
+        before, after = g.padding[0]
+        adds_borders = op == "scatter" and self.mode != "zeros"
+        call = ConvCall(
+            geometry=replace(inside_mode(g, self.mode), groups=self.groups),
+            dtype=accumulation_dtype(dtype) if adds_borders else dtype,
+            name=self.name,
+            transposed=self.transposed,
+            precision=self.precision,
+            algorithm=self.algorithm,
+            causal=self.causal or (before <= 0 < after if self.transposed else after <= 0 < before),
+            weight_order=self.weight_layout.translate(_SWAP_CHANNELS if self.transposed else {}),
+        )
+        if op != "scatter":
+            a = apply_mode(g, a, self.mode)
+        if self.algorithm is not None:  # A refusal should come now, not when lowering.
+            choice.select(call.problem(op, a.shape, b.shape, a.dtype), self.algorithm)
+        result = OPS[op](call, a, b)
+        return undo_mode(g, result, self.mode).astype(dtype) if adds_borders else result
+
+    def forward(self, g: Geometry, x: Array, w: Array, dtype: np.dtype) -> Array:
+        return self.run("scatter" if self.transposed else "gather", g, x, w, dtype)
+
+
+class Epilogue:
+    """The dtypes of a float convolution, and the bias and activation that follow its sums."""
+
+    def __init__(
+        self, x: Any, weight: Any, bias: Any, activation: Activation, out_dtype: Any
+    ) -> None:
+        self.operand_dtype, self.dtype = result_dtype(out_dtype, x=x, weight=weight, bias=bias)
+        self.bias = bias
+        self.activation = read_activation(activation, self.operand_dtype)
+        self.sum_dtype = accumulation_dtype(common_dtype(self.operand_dtype, self.dtype))
+
+    def sums(self, layer: Layer, g: Geometry, x: Array, w: Array, *, final: bool = True) -> Array:
+        """The layer's sums, unrounded unless they are `final` and nothing follows them."""
+        rounded = final and self.bias is None and self.activation is None
+        x, w = x.astype(self.operand_dtype), w.astype(self.operand_dtype)
+        return layer.forward(g, x, w, self.dtype if rounded else self.sum_dtype)
+
+    def finish(
+        self,
+        g: Geometry,
+        sums: Array,
+        restore_batch: Callable[[Array], Array] = lambda y: y,
+        keep: Array | None = None,
+    ) -> Any:
+        if self.bias is not None:
+            check_bias_shape(self.bias.shape, sums.shape[g.channel_axis])
+            sums = sums + per_channel(g, self.bias).astype(sums.dtype)
+        result = Unrounded(restore_batch(sums), keep, self.dtype)
+        return result if self.activation is deferred else result.finish(self.activation)

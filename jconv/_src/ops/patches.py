@@ -1,0 +1,144 @@
+"""unfold and fold: an image as its windows, and back."""
+
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jconv._src.arguments.entry import public_op
+from jconv._src.arguments.operands import as_array, channel_count, flatten_batch, spatial_size
+from jconv._src.arguments.windows import (
+    Padding,
+    PerAxis,
+    check_mode_has_cells,
+    per_axis,
+    read_flag,
+    read_mode,
+    read_name,
+    sliding,
+)
+from jconv._src.core.dtypes import accumulation_dtype
+from jconv._src.core.geometry import Geometry
+from jconv._src.errors import BadValueError
+from jconv._src.primitives import copies
+from jconv._src.primitives.copies import MoveCall, apply_mode, inside_mode, undo_mode
+
+
+@public_op("x")
+def unfold(
+    x: ArrayLike,
+    kernel_size: PerAxis,
+    dilation: PerAxis = 1,
+    padding: Padding = 0,
+    stride: PerAxis = 1,
+    *,
+    padding_mode: str = "zeros",
+    keep_grid: bool = False,
+    channels_last: bool = False,
+) -> Array:
+    """Copy out the sliding windows of `x`, bit for bit and in any dtype, as PyTorch orders them.
+
+    >>> unfold(np.array([[1, 2, 3, 4]]), (2,)).tolist()
+    [[1, 2, 3], [2, 3, 4]]
+
+    The result is `(..., C*K, blocks)`, where tap k of channel c has index `c*K + k`. With
+    `keep_grid`, the blocks keep their spatial axes; with `channels_last`, `C*K` comes last. The
+    length of `kernel_size` is the rank, and a plain int means 2-D. The rest is as in `conv`.
+    """
+    x, mode = as_array("x", x), read_mode(padding_mode)
+    rank = _rank("kernel_size", kernel_size)
+    if not isinstance(kernel_size, tuple) and x.ndim not in (3, 4):
+        raise BadValueError(
+            f"a plain kernel_size={kernel_size} means 2-D, so x must be (C, H, W) or (N, C, H, W), "
+            f"not {x.shape}. Give one size per spatial axis, such as ({kernel_size},) for 1-D."
+        )
+    x, restore_batch = flatten_batch("x", x, rank)
+    place = sliding(stride, padding, dilation, channels_last)
+    g = place(spatial_size(x, channels_last), per_axis("kernel_size", kernel_size, rank))
+    check_mode_has_cells(g, mode)
+    call = MoveCall(geometry=inside_mode(g, mode), dtype=x.dtype, name="unfold")
+    columns = copies.unfold(call, apply_mode(g, x, mode))
+    if not read_flag("keep_grid", keep_grid):
+        columns = lax.collapse(columns, g.first_spatial_axis, g.first_spatial_axis + rank)
+    return restore_batch(columns)
+
+
+@public_op("columns")
+def fold(
+    columns: ArrayLike,
+    output_size: PerAxis,
+    kernel_size: PerAxis,
+    dilation: PerAxis = 1,
+    padding: Padding = 0,
+    stride: PerAxis = 1,
+    *,
+    padding_mode: str = "zeros",
+    reduce: str = "sum",
+    channels_last: bool = False,
+) -> Array:
+    """Add windows up into an image of `output_size`: the adjoint of `unfold`.
+
+    >>> columns = np.float32([[1, 2, 3], [2, 3, 4]])
+    >>> fold(columns, (4,), (2,)).tolist()
+    [[1.0, 4.0, 6.0, 4.0]]
+    >>> fold(columns, (4,), (2,), reduce="mean").tolist()
+    [[1.0, 2.0, 3.0, 4.0]]
+
+    `columns` is a result of `unfold`: flat with at most one batch axis, or a grid with exactly one.
+    `reduce="mean"` inverts `unfold`, and makes integers floats. Cells that no window covers are 0.
+    The length of `output_size` is the rank, and a plain int means 2-D.
+    """
+    columns, mode = as_array("columns", columns), read_mode(padding_mode)
+    rank = _rank("output_size", output_size)
+    g = sliding(stride, padding, dilation, channels_last)(
+        per_axis("output_size", output_size, rank), per_axis("kernel_size", kernel_size, rank)
+    )
+    check_mode_has_cells(g, mode)
+    grid = _as_grid(g, columns)
+    averaged = read_name("reduce", reduce, ("sum", "mean")) == "mean"
+    inexact = jnp.issubdtype(grid.dtype, jnp.inexact)
+    dtype = np.dtype(jnp.result_type(float)) if averaged and not inexact else grid.dtype
+    wide = accumulation_dtype(dtype)
+    call = MoveCall(geometry=inside_mode(g, mode), dtype=wide, name="fold")
+    image = undo_mode(g, copies.fold(call, grid.astype(wide)), mode)
+    if averaged:
+        ones = jnp.ones(g.shape(1, g.taps, g.grid), wide)
+        counts = undo_mode(g, copies.fold(replace(call, name=None), ones), mode)
+        image = image / jnp.where(counts == 0, 1, counts)
+    return (image[0] if columns.ndim == 2 else image).astype(dtype)
+
+
+def _rank(name: str, sizes: Any) -> int:
+    rank = len(sizes) if isinstance(sizes, tuple) else 2
+    if not 1 <= rank <= 3:
+        raise BadValueError(f"{name}={sizes} must list 1 to 3 spatial axes, and only those.")
+    return rank
+
+
+def _as_grid(g: Geometry, columns: Array) -> Array:
+    """Check either form of columns against the Geometry, and return the grid form."""
+    shape = columns.shape
+    if columns.ndim not in (2, 3, g.rank + 2):
+        raise BadValueError(
+            f"columns has shape {shape}, but a {g.rank}-D fold takes (C*K, blocks), "
+            "(N, C*K, blocks) or (N, C*K, *grid), or these with C*K last under channels_last."
+        )
+    columns = columns[None] if columns.ndim == 2 else columns
+    channels = channel_count(columns, g.channels_last)
+    blocks = spatial_size(columns, g.channels_last)
+    if channels % g.taps:
+        raise BadValueError(
+            f"columns {shape} has {channels} channels, but kernel_size {g.kernel} needs a "
+            f"multiple of {g.taps}. Check kernel_size and channels_last."
+        )
+    if blocks not in (g.grid, (prod(g.grid),)):
+        raise BadValueError(
+            f"columns {shape} has {' x '.join(map(str, blocks))} blocks, but output_size {g.size} "
+            f"has {prod(g.grid)}, in a grid of {g.grid}, with kernel {g.kernel}, dilation "
+            f"{g.dilation}, padding {g.padding} and stride {g.stride}. Pass unfold's options."
+        )
+    return columns.reshape(g.shape(columns.shape[0], channels, g.grid))

@@ -1,0 +1,117 @@
+"""Causal 1-D transposed convolution, offline and a chunk at a time."""
+
+from jax import Array, lax
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from jconv._src.arguments.entry import public_op
+from jconv._src.arguments.qarray import QArray
+from jconv._src.arguments.windows import Int, PerAxis
+from jconv._src.backends.xla.arrays import zero_pad
+from jconv._src.core.activations import Activation
+from jconv._src.core.geometry import Geometry
+from jconv._src.errors import BadValueError
+from jconv._src.ops.causal import Stream
+from jconv._src.ops.layer import Epilogue, Layer
+
+
+@public_op("x", "weight", "bias")
+def causal_conv_transpose1d(
+    x: ArrayLike,
+    weight: ArrayLike | QArray,
+    bias: ArrayLike | None = None,
+    stride: PerAxis = 1,
+    dilation: PerAxis = 1,
+    groups: Int = 1,
+    *,
+    padding_mode: str = "zeros",
+    activation: Activation = None,
+    channels_last: bool = False,
+    weight_layout: str = "IOK",
+    precision: PrecisionLike = None,
+    out_dtype: DTypeLike | None = None,
+    algorithm: str | None = None,
+) -> Array:
+    """A 1-D transposed convolution that looks only back in time. Its output has length L*stride.
+
+    >>> import numpy as np
+    >>> x, weight = np.float32([[[1, 2]]]), np.float32([[1, 10, 100]])
+    >>> causal_conv_transpose1d(x, weight, stride=2).tolist()
+    [[[1.0, 10.0, 102.0, 20.0]]]
+
+    `x` has exactly three axes, a `(C, K)` weight means depthwise, and `padding_mode` must be
+    "zeros". The rest is as in `conv_transpose`.
+    """
+    layer = Layer.read(
+        "causal_conv_transpose1d",
+        groups,
+        channels_last,
+        weight_layout,
+        padding_mode,
+        precision,
+        algorithm,
+    )
+    epilogue = Epilogue(x, weight, bias, activation, out_dtype)
+    stream = Stream(layer, epilogue, x, weight, stride, dilation)
+    g = _geometry(stream, tail=0)
+    return epilogue.finish(g, epilogue.sums(stream.layer, g, stream.x, stream.w))
+
+
+@public_op("x", "state", "weight", "bias")
+def causal_conv_transpose1d_update(
+    x: ArrayLike,
+    state: ArrayLike | None,
+    weight: ArrayLike | QArray,
+    bias: ArrayLike | None = None,
+    stride: PerAxis = 1,
+    dilation: PerAxis = 1,
+    groups: Int = 1,
+    *,
+    padding_mode: str = "zeros",
+    activation: Activation = None,
+    channels_last: bool = False,
+    weight_layout: str = "IOK",
+    precision: PrecisionLike = None,
+    out_dtype: DTypeLike | None = None,
+    algorithm: str | None = None,
+) -> tuple[Array, Array]:
+    """`causal_conv_transpose1d` on one chunk of a stream. Returns the output and the next state.
+
+    >>> import numpy as np
+    >>> weight = np.float32([[1, 10, 100]])
+    >>> y, state = causal_conv_transpose1d_update(np.float32([[[1]]]), None, weight, stride=2)
+    >>> y.tolist(), state.tolist()
+    ([[[1.0, 10.0]]], [[[100.0]]])
+
+    The state is the outputs that later samples still add to, without bias and unrounded. None
+    starts a stream, and with an empty chunk it returns the first state.
+    """
+    layer = Layer.read(
+        "causal_conv_transpose1d_update",
+        groups,
+        channels_last,
+        weight_layout,
+        padding_mode,
+        precision,
+        algorithm,
+    )
+    epilogue = Epilogue(x, weight, bias, activation, out_dtype)
+    stream = Stream(layer, epilogue, x, weight, stride, dilation)
+    tail, done = max(stream.span - stream.stride, 0), stream.length * stream.stride
+    g = _geometry(stream, tail)
+    sums = epilogue.sums(stream.layer, g, stream.x, stream.w, final=False)
+    if state is not None:
+        carried = stream.read_state(state, sums.shape[g.channel_axis], tail, sums.dtype)
+        sums = sums + zero_pad(carried, stream.axis, [(0, done)])
+    finished, unfinished = lax.split(sums, (done, tail), stream.axis)
+    return epilogue.finish(g, finished), unfinished
+
+
+def _geometry(stream: Stream, tail: int) -> Geometry:
+    if stream.layer.mode != "zeros":
+        raise BadValueError(
+            f"padding_mode={stream.layer.mode!r} would add the cropped future to the past. A "
+            "causal transposed convolution takes only 'zeros'."
+        )
+    size = stream.length * stream.stride + tail
+    return stream.geometry(size, stream.length, 0, stream.span - stream.stride - tail)

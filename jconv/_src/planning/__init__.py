@@ -1,0 +1,1 @@
+"""The list of algorithms, and the choice among them."""

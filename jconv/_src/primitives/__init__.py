@@ -1,0 +1,1 @@
+"""What JAX sees: linear ops, with their adjoints, batching and lowering."""

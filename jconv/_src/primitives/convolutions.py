@@ -1,0 +1,150 @@
+"""gather, scatter and correlate: three ops, each one's backward pass made of the other two.
+
+gather is convolution. scatter, its adjoint in the image, is transposed convolution. correlate is
+its adjoint in the weight. `_algorithms.problem` names their arrays x, y and w.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jconv._src.core.dtypes import common_dtype
+from jconv._src.core.geometry import Ints
+from jconv._src.core.layouts import split_axis
+from jconv._src.core.problem import ARRAYS, Op, Precision, Problem
+from jconv._src.planning import choice
+from jconv._src.primitives.linear_op import Call, MappedAxes, Multilinear
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvCall(Call):
+    transposed: bool
+    precision: Precision
+    algorithm: str | None
+    causal: bool
+    weight_order: str
+
+    def problem(self, op: Op, first: Ints, second: Ints, dtype: np.dtype) -> Problem:
+        g = self.geometry
+        if op == "correlate":
+            x_channels, y_channels = first[g.channel_axis] // g.groups, second[g.channel_axis]
+        else:
+            y_channels, x_channels = second[:2]
+        return Problem(
+            op=op,
+            geometry=g,
+            batch=first[0],
+            x_channels=x_channels,
+            y_channels=y_channels // g.groups,
+            dtype=dtype,
+            out_dtype=self.dtype,
+            precision=self.precision,
+            causal=self.causal,
+            weight_order=self.weight_order,
+            platform=self.platform,
+        )
+
+    def product_dtype(self, first: np.dtype, second: np.dtype) -> np.dtype:
+        """The dtype in which to multiply. Operands differ only where one is a cotangent."""
+        if self.platform != "cpu" and self.dtype == jnp.bfloat16 and self.dtype in (first, second):
+            return self.dtype  # That of unrounded sums would take the op off the bfloat16 units.
+        return common_dtype(first, second)
+
+    def like(self, array: Array) -> "ConvCall":
+        return replace(self, dtype=array.dtype)
+
+
+def _run(op: Op, call: ConvCall, a: Array, b: Array) -> Array:
+    problem = call.problem(op, a.shape, b.shape, call.product_dtype(a.dtype, b.dtype))
+    return choice.run(problem, call.algorithm, a, b)
+
+
+def _result_shape(op: Op, call: ConvCall, first: Ints, second: Ints) -> Ints:
+    return call.problem(op, first, second, call.dtype).shapes[2]
+
+
+def _vmapped(
+    op: Op, call: ConvCall, arrays: Sequence[Array], axes: MappedAxes
+) -> tuple[Array, int]:
+    """Fold the mapped axis into the one that the result shares with the mapped operands."""
+    g, names = call.geometry, ARRAYS[op]
+    count = next(a.shape[axis] for a, axis in zip(arrays, axes, strict=True) if axis is not None)
+    unmapped = "".join(name for name, axis in zip(names, axes, strict=False) if axis is None)
+    if unmapped in ("x", "y") and call.algorithm is not None:
+        unmapped = ""  # A named algorithm may decline wider groups, but never more of them.
+    # For each array, the axis to fold into and the number of groups that stay outside the fold.
+    channels = (g.channel_axis, g.groups)
+    places = {
+        "w": {"x": (0, 1), "y": (0, 1)},
+        "x": {"y": channels, "w": (0, g.groups)},
+        "y": {"x": channels, "w": (1, 1)},
+        "": {"x": (g.channel_axis, 1), "y": (g.channel_axis, 1), "w": (0, 1)},
+    }[unmapped]
+
+    def fold(name: str, array: Array, mapped: int | None) -> Array:
+        if name == unmapped:
+            return array
+        axis, outer = places[name]
+        array = lax.broadcast(array, (count,)) if mapped is None else jnp.moveaxis(array, mapped, 0)
+        array = jnp.moveaxis(split_axis(array, axis + 1, outer), 0, axis + 1)
+        return lax.collapse(array, axis, axis + 3)
+
+    if not unmapped:
+        call = replace(call, geometry=replace(g, groups=count * g.groups))
+    result = OPS[op](call, *map(fold, names, arrays, axes))
+    axis, outer = places[names[2]]
+    result = split_axis(split_axis(result, axis, outer), axis + 1, count)
+    return lax.collapse(jnp.moveaxis(result, axis + 1, 0), axis + 1, axis + 3), 0
+
+
+def _bilinear(op: Op) -> Callable[[jax.custom_vjp], Multilinear]:
+    return lambda rule: Multilinear(
+        rule, partial(_result_shape, op), partial(_vmapped, op), arity=2
+    )
+
+
+@_bilinear("gather")
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def gather(call: ConvCall, x: Array, w: Array) -> Array:
+    return _run("gather", call, x, w)
+
+
+@_bilinear("scatter")
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def scatter(call: ConvCall, y: Array, w: Array) -> Array:
+    return _run("scatter", call, y, w)
+
+
+@_bilinear("correlate")
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def correlate(call: ConvCall, x: Array, y: Array) -> Array:
+    return _run("correlate", call, x, y)
+
+
+OPS: dict[Op, Multilinear] = {"gather": gather, "scatter": scatter, "correlate": correlate}
+Operands = tuple[Array, Array]
+
+
+def _gather_backward(call: ConvCall, operands: Operands, dy: Array) -> Operands:
+    x, w = operands
+    return scatter(call.like(x), dy, w), correlate(call.like(w), x, dy)
+
+
+def _scatter_backward(call: ConvCall, operands: Operands, dx: Array) -> Operands:
+    y, w = operands
+    return gather(call.like(y), dx, w), correlate(call.like(w), dx, y)
+
+
+def _correlate_backward(call: ConvCall, operands: Operands, dw: Array) -> Operands:
+    x, y = operands
+    return scatter(call.like(x), y, dw), gather(call.like(y), x, dw)
+
+
+gather.defvjp(lambda call, x, w: (gather(call, x, w), (x, w)), _gather_backward)
+scatter.defvjp(lambda call, y, w: (scatter(call, y, w), (y, w)), _scatter_backward)
+correlate.defvjp(lambda call, x, y: (correlate(call, x, y), (x, y)), _correlate_backward)

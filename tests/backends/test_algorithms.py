@@ -1,0 +1,285 @@
+"""The suite that every algorithm must pass, forced by name."""
+
+import re
+
+import jax
+import numpy as np
+import oracle
+import pytest
+from cases import ALGORITHMS, Case, assert_close, normal, random_case, reorder_weight, to_layout
+
+import jconv
+from jconv._src.backends.xla import matmul, rewrites, winograd
+
+every_algorithm = pytest.mark.parametrize("algorithm", [*ALGORITHMS, None])
+
+
+def check_all_three_ops(case, algorithm):
+    last, layout = case.channels_last, case.weight_layout
+    options = {**case.options, "channels_last": last, "weight_layout": layout}
+
+    @jax.jit
+    def run(x, w, dy):
+        y, pullback = jax.vjp(lambda x, w: jconv.conv(x, w, algorithm=algorithm, **options), x, w)
+        return y, *pullback(dy)
+
+    y, dx, dw = run(
+        to_layout(case.x, last), reorder_weight(case.w, "OIK", layout), to_layout(case.y, last)
+    )
+    assert_close(y, to_layout(oracle.conv(case.x, case.w, **case.options), last))
+    assert_close(dx, to_layout(oracle.scatter(case.y, case.w, case.size, **case.options), last))
+    expected = oracle.correlate(case.x, case.y, case.kernel, **case.options)
+    assert_close(dw, reorder_weight(expected, "OIK", layout))
+
+
+def layer(rng, x, w, stride=1, padding=0, dilation=1, groups=1, last=False, layout="OIK"):
+    rank = len(x) - 2
+    window = {
+        "stride": (stride,) * rank,
+        "padding": (padding if isinstance(padding, tuple) else (padding, padding),) * rank,
+        "dilation": (dilation,) * rank,
+    }
+    y = normal(rng, x[0], w[0], *oracle.grid_of(x[2:], w[2:], **window))
+    return Case(normal(rng, *x), normal(rng, *w), y, {**window, "groups": groups}, (), last, layout)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("seed", range(24))
+def test_random_geometries(algorithm, seed):
+    check_all_three_ops(random_case(seed, unit_stride=algorithm == "winograd"), algorithm)
+
+
+HARD_LAYERS = {
+    "kernel below stride": {"x": (2, 2, 9, 8), "w": (3, 2, 2, 1), "stride": 3},
+    "common factor": {"x": (2, 4, 23), "w": (6, 2, 3), "stride": 4, "dilation": 2, "groups": 2},
+    "patchify": {"x": (2, 3, 9, 8), "w": (4, 3, 4, 4), "stride": 4, "last": True},
+    "reads only padding": {"x": (1, 2, 2), "w": (2, 2, 1), "stride": 9, "padding": 3},
+    "crops everything": {"x": (1, 2, 3), "w": (2, 2, 2), "stride": 2, "padding": (-4, 6)},
+    "long kernel": {"x": (1, 2, 140), "w": (2, 1, 101), "padding": 3, "groups": 2},
+    "long strided kernel": {"x": (1, 1, 400), "w": (2, 1, 203), "stride": 2, "last": True},
+    "wide kernel": {"x": (1, 2, 12, 11), "w": (2, 1, 11, 9), "padding": 1, "groups": 2},
+    "groups of 8": {
+        "x": (2, 24, 6, 7),
+        "w": (24, 8, 3, 2),
+        "padding": (2, -1),
+        "groups": 3,
+        "last": True,
+    },
+    "heavy weight": {"x": (1, 16, 4, 3), "w": (16, 16, 3, 4), "stride": 2, "padding": (2, 1)},
+    "few windows": {
+        "x": (1, 8, 3, 3),
+        "w": (12, 8, 2, 2),
+        "stride": 2,
+        "padding": 1,
+        "layout": "KIO",
+    },
+}
+
+
+@pytest.mark.parametrize("algorithm", ["lax", "matmul", "direct"])
+@pytest.mark.parametrize("name", HARD_LAYERS)
+def test_hard_layers(rng, algorithm, name):
+    check_all_three_ops(layer(rng, **HARD_LAYERS[name]), algorithm)
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(
+    ("algorithm", "shapes"),
+    [
+        ("winograd", {"x": (2, 3, 21, 18), "w": (4, 3, 7, 7), "stride": 2, "padding": 3}),
+        ("winograd", {"x": (2, 4, 47), "w": (6, 2, 14), "stride": 3, "padding": 2, "groups": 2}),
+        (
+            "winograd",
+            {"x": (1, 2, 9, 8, 7), "w": (3, 2, 3, 1, 2), "stride": 2, "padding": (-1, -1)},
+        ),
+        ("matmul", {"x": (2, 8, 41), "w": (2, 4, 8), "stride": 2, "padding": (3, -2), "groups": 2}),
+        ("matmul", {"x": (2, 5, 14, 17), "w": (2, 5, 6, 6), "stride": 3, "padding": 2}),
+    ],
+)
+def test_strided_layers_in_phases(rng, algorithm, shapes, last):
+    check_all_three_ops(layer(rng, **shapes, last=last, layout="KIO" if last else "OIK"), algorithm)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"x": (2, 16, 6, 7), "w": (16, 8, 3, 3), "padding": 1, "groups": 2},
+        {"x": (2, 8, 6, 7), "w": (8, 4, 3, 3), "padding": 1, "groups": 2, "last": True},
+        {"x": (1, 3, 12, 11), "w": (6, 1, 5, 3), "padding": 2, "dilation": 2, "groups": 3},
+        {"x": (2, 2, 4, 3, 5), "w": (2, 1, 2, 2, 4), "padding": (2, 1), "groups": 2},
+        {"x": (1, 2, 7, 3), "w": (2, 1, 3, 3), "padding": (-1, 3), "groups": 2},
+        {"x": (1, 2, 3, 2), "w": (2, 1, 7, 7), "padding": 3, "groups": 2},
+    ],
+)
+def test_rows_joined_end_to_end(rng, shapes):
+    check_all_three_ops(layer(rng, **shapes), "direct")
+
+
+def test_a_nan_does_not_wrap_around_joined_rows(rng):
+    x, w = normal(rng, 1, 2, 5, 6), normal(rng, 2, 1, 3, 3)
+    x[0, 0, 2, 5] = np.nan
+    expected = np.zeros(x.shape, bool)
+    expected[0, 0, 1:4, 4:] = True
+    y = jconv.conv(x, w, padding=1, groups=2, algorithm="direct")
+    np.testing.assert_array_equal(np.isnan(y), expected)
+
+
+@pytest.fixture
+def tiny_tiles(monkeypatch):
+    for name in ("WINDOW_TILE_BYTES", "OVERLAP_TILE_BYTES", "MIN_TILE_POSITIONS"):
+        monkeypatch.setattr(matmul, name, 8)
+    monkeypatch.setattr(winograd, "TILE_BYTES", 8)
+    monkeypatch.setattr(rewrites, "PART_BYTES", 2048)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.usefixtures("tiny_tiles")
+@pytest.mark.parametrize("algorithm", ["matmul", "winograd"])
+def test_tiles(algorithm):
+    for seed in range(100, 109):
+        check_all_three_ops(random_case(seed, unit_stride=algorithm == "winograd"), algorithm)
+
+
+@pytest.mark.usefixtures("tiny_tiles")
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"x": (2, 3, 23, 5), "w": (4, 3, 3, 3), "padding": 1},
+        {"x": (1, 4, 43, 9), "w": (2, 2, 4, 2), "padding": (4, 1), "dilation": 3, "groups": 2},
+        {"x": (3, 2, 5, 60), "w": (3, 2, 3, 3), "padding": 1, "last": True, "layout": "KIO"},
+        {"x": (1, 2, 301), "w": (3, 2, 14), "stride": 2, "padding": 5, "last": True},
+    ],
+)
+def test_winograd_in_bands(rng, shapes):
+    check_all_three_ops(layer(rng, **shapes), "winograd")
+
+
+def test_winograd_never_holds_a_large_transformed_image():
+    shapes = [(4, 256, 256, 128), (3, 3, 128, 32)]
+    x, w = (jax.ShapeDtypeStruct(shape, "float32") for shape in shapes)
+    options = {"channels_last": True, "weight_layout": "KIO", "algorithm": "winograd"}
+    conv = jax.jit(lambda x, w: jconv.conv(x, w, padding=1, **options))
+    memory = conv.lower(x, w).compile().memory_analysis()
+    # The padded image is one copy of the input, and its transform would be 1.5 more.
+    assert memory.temp_size_in_bytes < 1.5 * memory.argument_size_in_bytes
+
+
+@pytest.mark.usefixtures("tiny_tiles")
+@pytest.mark.parametrize(
+    ("algorithm", "shapes"),
+    [
+        ("matmul", {"x": (23, 3, 9, 8), "w": (9, 3, 3, 3), "stride": 2, "padding": 1}),
+        ("winograd", {"x": (13, 2, 4, 3, 3), "w": (2, 2, 3, 2, 1), "padding": 1, "last": True}),
+    ],
+)
+def test_large_batches_in_parts(rng, algorithm, shapes):
+    check_all_three_ops(layer(rng, **shapes), algorithm)
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"x": (2, 64, 22, 21), "w": (64, 64, 3, 3), "padding": 1},
+        {"x": (1, 64, 700), "w": (64, 64, 7), "padding": 9, "dilation": 3},
+        {"x": (2, 32, 14, 14), "w": (32, 8, 3, 3), "padding": 1, "groups": 4},
+        {"x": (2, 48, 9, 9), "w": (48, 1, 5, 5), "stride": 2, "padding": 2, "groups": 48},
+        {"x": (1, 3, 96, 96), "w": (32, 3, 7, 7), "stride": 2, "padding": 3},
+        {"x": (1, 96, 60), "w": (96, 48, 64), "padding": 32, "groups": 2},
+        {"x": (2, 24, 5, 4, 3), "w": (16, 24, 1, 1, 1)},
+        {"x": (2, 128, 61), "w": (32, 64, 2), "stride": 2, "groups": 2},
+        {"x": (3, 80, 9, 8), "w": (60, 40, 1, 1), "groups": 2},
+    ],
+)
+def test_automatic_choice_on_realistic_layers(rng, shapes, last):
+    check_all_three_ops(layer(rng, **shapes, last=last), None)
+
+
+@pytest.mark.parametrize("algorithm", ["matmul", "winograd"])
+def test_long_windows_take_bounded_memory(algorithm):
+    x, w = (jax.ShapeDtypeStruct(shape, "float32") for shape in [(12, 512, 300), (512, 64, 128)])
+    conv = jax.jit(lambda x, w: jconv.conv(x, w, padding=64, groups=8, algorithm=algorithm))
+    assert conv.lower(x, w).compile().memory_analysis().temp_size_in_bytes < 256 << 20
+
+
+@every_algorithm
+def test_empty_batch(rng, algorithm):
+    x, w = np.zeros((0, 2, 5), np.float32), normal(rng, 2, 2, 3)
+    for op, length in [(jconv.conv, 3), (jconv.conv_transpose, 7)]:
+        y, pullback = jax.vjp(lambda w, op=op: op(x, w, algorithm=algorithm), w)
+        assert y.shape == (0, 2, length)
+        np.testing.assert_array_equal(pullback(y)[0], np.zeros_like(w))
+
+
+@every_algorithm
+def test_adjoint_identity(algorithm):
+    case = random_case(7, unit_stride=algorithm == "winograd")
+    x, w, y, options = case.x, case.w, case.y, {**case.options, "algorithm": algorithm}
+    forward = np.vdot(jconv.conv(x, w, **options), y)
+    assert_close(np.vdot(jconv.conv_grad_input(y, w, case.size, **options), x), forward, 1e-4)
+    assert_close(np.vdot(jconv.conv_grad_weight(x, y, case.kernel, **options), w), forward, 1e-4)
+
+
+@every_algorithm
+@pytest.mark.parametrize("op", [jconv.conv, jconv.conv_transpose])
+def test_non_finite_values_stay_in_their_example_and_group(rng, algorithm, op):
+    x, w = normal(rng, 2, 4, 9), normal(rng, 4, 2, 3)
+    x[0, 0, 8] = np.nan
+    y = np.array(op(x, w, padding=1, groups=2, algorithm=algorithm))
+    assert np.isnan(y[0, :2, 8]).all()
+    assert np.isfinite(y[1]).all() and np.isfinite(y[0, 2:]).all()
+
+
+@pytest.mark.parametrize("algorithm", ["lax", "matmul", "direct", None])
+@pytest.mark.parametrize(("op", "stride"), [(jconv.conv, 1), (jconv.conv_transpose, 2)])
+def test_non_finite_values_never_flow_back_in_time(rng, algorithm, op, stride):
+    channels = 64 if algorithm is None else 2
+    x, w = normal(rng, 1, channels, 1000), normal(rng, channels, channels, 3)
+    x[..., 10] = np.inf
+    y = np.array(op(x, w, stride=stride, padding="causal", algorithm=algorithm))
+    assert np.isfinite(y[..., : 10 * stride]).all() and not np.isfinite(y[..., 10 * stride]).any()
+
+
+@pytest.mark.parametrize("shapes", [((1, 2, 600), (2, 32, 7)), ((1, 64, 1200), (64, 64, 31))])
+def test_highest_precision_spreads_no_nan_past_the_kernel(rng, shapes):
+    x, w = (normal(rng, *shape) for shape in shapes)
+    x[..., 50] = np.nan
+    y = jconv.conv_transpose(x, w, stride=2, padding=3, precision="highest")
+    assert np.flatnonzero(np.isnan(y).any((0, 1))).tolist() == list(range(97, 97 + w.shape[-1]))
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "w", "options", "convolutions"),
+    [
+        (jconv.conv, (8, 64, 14, 14), (64, 64, 3, 3), {"padding": 1}, (1, 2)),
+        (jconv.conv, (8, 64, 14, 14), (64, 1, 3, 3), {"groups": 64}, (1, 0)),
+        (jconv.conv, (8, 64, 99), (64, 1, 3), {"groups": 64, "dilation": 8}, (0, 0)),
+        (jconv.conv, (8, 3, 32, 32), (64, 3, 16, 16), {"stride": 16}, (1, 1)),
+        (jconv.conv_transpose, (8, 64, 99), (64, 32, 4), {"stride": 2}, (0, 2)),
+        (jconv.conv_transpose, (1, 64, 4, 4, 4), (64, 1, 3, 3, 3), {"stride": 2}, (0, 2)),
+    ],
+)
+def test_cuda_keeps_lax_but_for_the_reported_cliffs(op, x, w, options, convolutions):
+    def forward(x, w):
+        return op(x, w, **options)
+
+    operands = [jax.ShapeDtypeStruct(shape, "float32") for shape in (x, w)]
+    for function, expected in zip(
+        (forward, jax.grad(lambda *a: forward(*a).sum(), (0, 1))), convolutions, strict=True
+    ):
+        text = jax.export.export(jax.jit(function), platforms=["cuda"])(*operands).mlir_module()
+        assert text.count("stablehlo.convolution") == expected
+        assert "stablehlo.while" not in text
+
+
+def test_cuda_multiplies_bfloat16_in_the_backward_pass_of_a_layer_with_a_bias():
+    def loss(x, w, bias):
+        return jconv.conv(x, w, bias, padding=1, activation="relu").sum()
+
+    shapes = [(8, 64, 14, 14), (64, 64, 3, 3), (64,)]
+    operands = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes]
+    exported = jax.export.export(jax.jit(jax.grad(loss, (0, 1))), platforms=["cuda"])(*operands)
+    types = re.findall(r"convolution.*x(\w+)>, tensor<\S*x(\w+)>\) ->", exported.mlir_module())
+    assert types == [("bf16", "bf16")] * 3

@@ -1,0 +1,90 @@
+"""Run both sides of every row of docs/porting.md."""
+
+import os
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from cases import assert_close, normal
+from flax import linen
+from runtimes import run_onnx
+
+import jconv
+
+PAGE = (Path(__file__).parents[2] / "docs" / "porting.md").read_text()
+SECTIONS = dict(re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", PAGE, re.M | re.S))
+ROWS = [
+    (framework, *cells)
+    for framework, text in SECTIONS.items()
+    if framework != "Glow"
+    for cells in re.findall(r"^\| `(.*?)` \| `(.*?)` \| `?(.*?)`? ?\|$", text, re.M)
+]
+
+
+def pytorch_names(arrays):
+    torch = pytest.importorskip("torch")
+    return {"F": torch.nn.functional, **{name: torch.tensor(a) for name, a in arrays.items()}}
+
+
+def flax_names(arrays):
+    def apply(layer, x, w, b):
+        return layer.apply({"params": {"kernel": w, "bias": b}}, x)
+
+    return {"flax": apply, "nn": linen, **arrays}
+
+
+def equinox_names(arrays):
+    equinox = pytest.importorskip("equinox")
+
+    def apply(name, x, w, b, *args, **kwargs):
+        layer = getattr(equinox.nn, name)(*args, **kwargs, key=jax.random.key(0))
+        assert layer.weight.shape == w.shape
+        layer = equinox.tree_at(
+            lambda m: (m.weight, m.bias), layer, (w, b.reshape(layer.bias.shape))
+        )
+        return jax.vmap(layer)(x)
+
+    return {"equinox": apply, **arrays}
+
+
+def keras_names(arrays):
+    os.environ["KERAS_BACKEND"] = "jax"
+    keras = pytest.importorskip("keras")
+
+    def apply(layer, x, *weights):
+        layer.build(x.shape)
+        layer.set_weights(weights)
+        return layer(x)
+
+    return {"keras": apply, "layers": keras.layers, **arrays}
+
+
+NAMES = {
+    "PyTorch": pytorch_names,
+    "ONNX": lambda arrays: {"ort": run_onnx, **arrays},
+    "Flax": flax_names,
+    "Equinox": equinox_names,
+    "Keras": keras_names,
+}
+
+
+def test_no_row_is_missed():
+    assert len(ROWS) == sum(SECTIONS[framework].count("\n| `") for framework in NAMES) > 0
+
+
+@pytest.mark.parametrize(
+    ("framework", "theirs", "ours", "shape"), ROWS, ids=[row[1] for row in ROWS]
+)
+def test_row(rng, framework, theirs, ours, shape):
+    shapes = {"x": (2, 4, 7, 8), "xl": (2, 7, 8, 4), "s": (2, 4, 8), "sl": (2, 8, 4), "b": (6,)}
+    arrays = {
+        name: normal(rng, *size) for name, size in {**shapes, "w": eval(shape or "(1,)")}.items()
+    }
+    with jax.numpy_rank_promotion("allow"):
+        expected = eval(theirs, NAMES[framework](arrays))
+    assert_close(
+        eval(ours, {"jconv": jconv, "last": {"channels_last": True}, **arrays}),
+        np.asarray(expected),
+    )
