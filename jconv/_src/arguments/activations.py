@@ -15,7 +15,7 @@ def is_callers_function(activation: object) -> bool:
     return callable(activation) and not isinstance(activation, Clip | LeakyRelu)
 
 
-def deferred(y: Array) -> Array:
+def activate_later(y: Array) -> Array:
     """Stands in for the caller's own function, which runs outside jconv's `jit`.
 
     Inside, a new lambda would compile anew on every call, and a closure would go stale.
@@ -43,7 +43,7 @@ def read_activation(activation: Activation, dtype: np.dtype) -> Function | None:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Unrounded:
+class AwaitingActivation:
     """Sums with their bias, which still wait for the activation."""
 
     values: Array

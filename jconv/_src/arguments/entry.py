@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, auto_axes
 
-from jconv._src.arguments.activations import Unrounded, deferred, is_callers_function
+from jconv._src.arguments.activations import AwaitingActivation, activate_later, is_callers_function
 from jconv._src.errors import BadTypeError, names_errors
 
 P = ParamSpec("P")
@@ -51,15 +51,15 @@ def public_op(
             operands = {name: given.pop(name) for name in arrays if name in given}
             own: Any = given.get("activation")
             if is_callers_function(own):
-                given["activation"] = deferred
+                given["activation"] = activate_later
             options = tuple([(name, frozen(name, value)) for name, value in given.items()])
             result = compiled(options, operands)
             if not is_callers_function(own):
                 return result
             return jax.tree.map(
-                lambda leaf: leaf.finish(own) if isinstance(leaf, Unrounded) else leaf,
+                lambda leaf: leaf.finish(own) if isinstance(leaf, AwaitingActivation) else leaf,
                 result,
-                is_leaf=lambda node: isinstance(node, Unrounded),
+                is_leaf=lambda node: isinstance(node, AwaitingActivation),
             )
 
         return names_errors(call)

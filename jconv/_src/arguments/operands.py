@@ -36,7 +36,7 @@ def as_array(name: str, value: Any) -> Array:
 
 
 def default_layout(transposed: bool) -> str:
-    """PyTorch's weight layout, which is also the one that gather and scatter take."""
+    """PyTorch's weight layout."""
     return "IOK" if transposed else "OIK"
 
 

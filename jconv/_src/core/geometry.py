@@ -151,7 +151,7 @@ class Geometry:
         return replace(self, **{name: getattr(self, name)[axes] for name in per_axis})
 
     def mirrored(self) -> Self:
-        """Swap image and grid. At stride 1, its gather with a flipped kernel is our scatter."""
+        """Swap image and grid: at stride 1, a data gradient is a convolution on this Geometry."""
         pairs = zip(self.window, self.padding_to(self.covered), strict=True)
         padding = tuple((span - 1 - before, span - 1 - after) for span, (before, after) in pairs)
         return replace(self, size=self.grid, grid=self.size, padding=padding)

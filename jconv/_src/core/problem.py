@@ -1,8 +1,8 @@
 """What an algorithm is asked to compute.
 
-Three arrays take part: the image `x`, the window grid `y`, both in the Geometry's layout, and
-the weight `w`, of shape (y channels, x channels per group, *kernel). Each op makes one from the
-other two: gather makes y, scatter makes x, and correlate makes w.
+Three arrays take part: the image `x` and the window grid `y`, both in the Geometry's layout, and
+the weight `w`. Each op makes one from the other two: the convolution makes y, its data gradient
+makes x, and its weight gradient makes w. A transposed convolution is a data gradient.
 """
 
 from dataclasses import dataclass, replace
@@ -16,11 +16,11 @@ from jax import lax
 from jconv._src.core.dtypes import accumulation_dtype
 from jconv._src.core.geometry import Geometry, Ints
 
-Op = Literal["gather", "scatter", "correlate"]
+Op = Literal["conv", "data_grad", "weight_grad"]
 Precision = tuple[lax.Precision, lax.Precision] | None
 
 # The two operands and the result of each op.
-ARRAYS: dict[Op, str] = {"gather": "xwy", "scatter": "ywx", "correlate": "xyw"}
+ARRAYS: dict[Op, str] = {"conv": "xwy", "data_grad": "ywx", "weight_grad": "xyw"}
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ class Problem:
 
     @property
     def summed_channels(self) -> int:
-        """The channels per group of the first operand, over which a gather or a scatter sums."""
-        return self.y_channels if self.op == "scatter" else self.x_channels
+        """The channels per group of the first operand, over which a convolution or a data gradient sums."""
+        return self.y_channels if self.op == "data_grad" else self.x_channels
 
     @property
     def taps_first(self) -> bool:
@@ -119,7 +119,7 @@ class Problem:
 
     def mirrored(self) -> Self:
         """The same sums with x and y swapped and the weight mirrored. Needs stride 1."""
-        swapped: dict[Op, Op] = {"gather": "scatter", "scatter": "gather"}
+        swapped: dict[Op, Op] = {"conv": "data_grad", "data_grad": "conv"}
         return replace(
             self,
             op=swapped.get(self.op, self.op),

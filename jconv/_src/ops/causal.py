@@ -83,7 +83,7 @@ class Stream:
         """Convolve, leaving out each tap whose run differs from that of the window's last tap."""
 
         def taps(array: Array) -> Array:
-            call = copies.MoveCall(geometry=g, dtype=array.dtype, name=None)
+            call = copies.CopyCall(geometry=g, dtype=array.dtype, name=None)
             columns = copies.unfold(call, array)
             columns = split_axis(columns, g.channel_axis, array.shape[g.channel_axis])
             return permute(columns, "NLCT", "NTLC") if g.channels_last else columns

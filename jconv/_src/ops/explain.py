@@ -78,7 +78,7 @@ def _record(op: Any, call: Call, types: list[Any]) -> Record:
     here = replace(call, platform=jax.default_backend())
     dtype = here.product_dtype(types[0].dtype, types[1].dtype)
     problem = here.problem(op, shapes[0], shapes[1], dtype)
-    forward = "scatter" if call.transposed else "gather"
-    suffix = {forward: "", "correlate": "_grad_weight"}.get(op, "_grad_input")
+    forward = "data_grad" if call.transposed else "conv"
+    suffix = {forward: "", "weight_grad": "_grad_weight"}.get(op, "_grad_input")
     flops = 2 * problem.batch * prod(call.geometry.grid) * prod(problem.w_shape)
     return Record(f"{call.name}{suffix}", shapes, flops, choice.select(problem, call.algorithm))

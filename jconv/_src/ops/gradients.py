@@ -189,7 +189,7 @@ def _input_gradient(
     _check_output_size(layer, geometry, dy)
     common, dtype = result_dtype(out_dtype, dy=dy, weight=weight)
     return layer.run(
-        "gather" if layer.transposed else "scatter",
+        "conv" if layer.transposed else "data_grad",
         geometry,
         dy.astype(common),
         w.astype(common),
@@ -215,7 +215,7 @@ def _weight_gradient(
     _check_output_size(layer, geometry, dy)
     common, dtype = result_dtype(out_dtype, x=x, dy=dy)
     image, grid = (dy, x) if layer.transposed else (x, dy)
-    w = layer.run("correlate", geometry, image.astype(common), grid.astype(common), dtype)
+    w = layer.run("weight_grad", geometry, image.astype(common), grid.astype(common), dtype)
     return permute(w, default_layout(layer.transposed), layer.weight_layout)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jconv._src.arguments.activations import Unrounded, deferred, read_activation
+from jconv._src.arguments.activations import AwaitingActivation, activate_later, read_activation
 from jconv._src.arguments.operands import (
     as_array,
     channel_count,
@@ -120,10 +120,10 @@ class Layer:
             )
 
     def run(self, op: Op, g: Geometry, a: Array, b: Array, dtype: np.dtype) -> Array:
-        """gather, scatter or correlate, with the padding mode applied to the image."""
+        """convolution, data gradient or weight gradient, with the padding mode applied to the image."""
         check_mode_has_cells(g, self.mode)
         before, after = g.padding[0]
-        adds_borders = op == "scatter" and self.mode != "zeros"
+        adds_borders = op == "data_grad" and self.mode != "zeros"
         call = ConvCall(
             geometry=replace(inside_mode(g, self.mode), groups=self.groups),
             dtype=accumulation_dtype(dtype) if adds_borders else dtype,
@@ -134,7 +134,7 @@ class Layer:
             causal=self.causal or (before <= 0 < after if self.transposed else after <= 0 < before),
             weight_order=self.weight_layout.translate(_SWAP_CHANNELS if self.transposed else {}),
         )
-        if op != "scatter":
+        if op != "data_grad":
             a = apply_mode(g, a, self.mode)
         if self.algorithm is not None:  # A refusal should come now, not when lowering.
             choice.select(call.problem(op, a.shape, b.shape, a.dtype), self.algorithm)
@@ -142,7 +142,7 @@ class Layer:
         return undo_mode(g, result, self.mode).astype(dtype) if adds_borders else result
 
     def forward(self, g: Geometry, x: Array, w: Array, dtype: np.dtype) -> Array:
-        return self.run("scatter" if self.transposed else "gather", g, x, w, dtype)
+        return self.run("data_grad" if self.transposed else "conv", g, x, w, dtype)
 
 
 class Epilogue:
@@ -172,5 +172,5 @@ class Epilogue:
         if self.bias is not None:
             check_bias_shape(self.bias.shape, sums.shape[g.channel_axis])
             sums = sums + per_channel(g, self.bias).astype(sums.dtype)
-        result = Unrounded(restore_batch(sums), keep, self.dtype)
-        return result if self.activation is deferred else result.finish(self.activation)
+        result = AwaitingActivation(restore_batch(sums), keep, self.dtype)
+        return result if self.activation is activate_later else result.finish(self.activation)

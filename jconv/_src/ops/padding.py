@@ -15,7 +15,7 @@ from jconv._src.backends.xla.arrays import zero_pad
 from jconv._src.core.geometry import Geometry, Ints, Pairs
 from jconv._src.errors import BadTypeError, BadValueError
 from jconv._src.primitives import copies
-from jconv._src.primitives.copies import MoveCall
+from jconv._src.primitives.copies import CopyCall
 
 
 def _check_value(given: dict[str, Any]) -> None:
@@ -55,7 +55,7 @@ def pad(
     pairs, mode = _read_pairs(padding), read_mode(mode, "mode")
     x, restore_batch = flatten_batch("x", as_array("x", x), len(pairs))
     g = _geometry(spatial_size(x, channels_last), pairs, mode, channels_last)
-    y = copies.pad(MoveCall(geometry=g, dtype=x.dtype, name="pad", mode=mode), x)
+    y = copies.pad(CopyCall(geometry=g, dtype=x.dtype, name="pad", mode=mode), x)
     if isinstance(value, Array):
         if mode != "zeros" or value.size != 1:
             raise BadValueError(
@@ -85,7 +85,7 @@ def pad_grad(
             f"dy has spatial size {padded}, which is less than its padding {pairs}."
         )
     g = _geometry(size, pairs, mode, channels_last)
-    call = MoveCall(geometry=g, dtype=dy.dtype, name="pad_grad", mode=mode)
+    call = CopyCall(geometry=g, dtype=dy.dtype, name="pad_grad", mode=mode)
     return restore_batch(copies.pad_grad(call, dy))
 
 

@@ -25,7 +25,7 @@ from jconv._src.core.dtypes import accumulation_dtype
 from jconv._src.core.geometry import Geometry
 from jconv._src.errors import BadValueError
 from jconv._src.primitives import copies
-from jconv._src.primitives.copies import MoveCall, apply_mode, inside_mode, undo_mode
+from jconv._src.primitives.copies import CopyCall, apply_mode, inside_mode, undo_mode
 
 
 @public_op("x")
@@ -60,7 +60,7 @@ def unfold(
     place = sliding(stride, padding, dilation, channels_last)
     g = place(spatial_size(x, channels_last), per_axis("kernel_size", kernel_size, rank))
     check_mode_has_cells(g, mode)
-    call = MoveCall(geometry=inside_mode(g, mode), dtype=x.dtype, name="unfold")
+    call = CopyCall(geometry=inside_mode(g, mode), dtype=x.dtype, name="unfold")
     columns = copies.unfold(call, apply_mode(g, x, mode))
     if not read_flag("keep_grid", keep_grid):
         columns = lax.collapse(columns, g.first_spatial_axis, g.first_spatial_axis + rank)
@@ -103,7 +103,7 @@ def fold(
     inexact = jnp.issubdtype(grid.dtype, jnp.inexact)
     dtype = np.dtype(jnp.result_type(float)) if averaged and not inexact else grid.dtype
     wide = accumulation_dtype(dtype)
-    call = MoveCall(geometry=inside_mode(g, mode), dtype=wide, name="fold")
+    call = CopyCall(geometry=inside_mode(g, mode), dtype=wide, name="fold")
     image = undo_mode(g, copies.fold(call, grid.astype(wide)), mode)
     if averaged:
         ones = jnp.ones(g.shape(1, g.taps, g.grid), wide)

@@ -1,4 +1,4 @@
-"""The formulations of gather, scatter and correlate. Each says why it declines, or runs."""
+"""The formulations of convolution, data gradient and weight gradient. Each says why it declines, or runs."""
 
 from dataclasses import replace
 

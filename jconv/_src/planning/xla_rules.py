@@ -30,11 +30,11 @@ def _on_gpu(p: Problem) -> str:
     """cuDNN, but for the layers on which it is reported to be slow, or cannot run."""
     g = p.geometry
     depthwise = g.groups > 1 and p.x_channels == p.y_channels == 1
-    if depthwise and (p.is_integer or p.op != "gather" or max(g.dilation) > 1):
+    if depthwise and (p.is_integer or p.op != "conv" or max(g.dilation) > 1):
         return "direct"
     if p.is_integer:
         return "matmul"
-    if p.op == "scatter" and not g.unit_stride:
+    if p.op == "data_grad" and not g.unit_stride:
         few_channels = p.x_channels < VECTOR_LANES
         if g.rank == 1 or (few_channels and (g.rank == 3 or not p.overlapping)):
             return "matmul"
@@ -47,9 +47,9 @@ def _groups_are_thin(p: Problem) -> bool:
     terms = p.summed_channels * g.taps
     if g.groups == 1 and p.summed_channels >= VECTOR_LANES and terms > MAX_UNROLLED_TERMS:
         return False  # One product sums the channels faster than several passes over the result.
-    if g.taps == 1 and (p.op == "correlate" or not g.channels_last):
+    if g.taps == 1 and (p.op == "weight_grad" or not g.channels_last):
         limit = 128 if g.groups > 1 else 4  # The only copy to save is that which parts the groups.
-    elif p.op == "correlate":
+    elif p.op == "weight_grad":
         limit = 64 if g.groups > 1 else 32
     elif terms <= 4 * VECTOR_LANES:
         limit = 128
@@ -59,18 +59,18 @@ def _groups_are_thin(p: Problem) -> bool:
 
 
 def _winograd_pays(p: Problem) -> bool:
-    if p.op == "correlate" or winograd.declines(p) or p.sum_dtype != "float32" or p.is_strict:
+    if p.op == "weight_grad" or winograd.declines(p) or p.sum_dtype != "float32" or p.is_strict:
         return False
     if p.geometry.rank == 1 and min(p.geometry.padding[0]) <= 0:  # Perhaps causal, padded by hand.
         return False
-    gather = winograd.as_gather(p)
-    g, made = gather.geometry, gather.y_channels
+    conv = winograd.as_conv(p)
+    g, made = conv.geometry, conv.y_channels
     # Enough windows must share the transformed weight.
     windows = max(2 * made, 512 if p.geometry.unit_stride else 1024)
-    if winograd.saving(p) < 1.65 or gather.positions < windows:
+    if winograd.saving(p) < 1.65 or conv.positions < windows:
         return False
     # The transforms and transposes pass over the data, and enough products must repay them.
-    depth = min(gather.x_channels, made) * prod(g.kernel[1:]) * winograd.pieces(g)
+    depth = min(conv.x_channels, made) * prod(g.kernel[1:]) * winograd.pieces(g)
     if not p.geometry.channels_last:
         enough = 256 if g.rank == 1 else 96
     elif g.rank == 1:
@@ -81,7 +81,7 @@ def _winograd_pays(p: Problem) -> bool:
     fewest_made = 3 * VECTOR_LANES
     if g.rank == 2 and _library_convolves_well(p):
         fewest_made = WIDE if max(g.dilation) == 1 else 6 * VECTOR_LANES
-    return gather.x_channels >= VECTOR_LANES and made >= fewest_made and depth >= enough
+    return conv.x_channels >= VECTOR_LANES and made >= fewest_made and depth >= enough
 
 
 def _library_convolves_well(p: Problem) -> bool:
@@ -93,24 +93,24 @@ def _library_convolves_well(p: Problem) -> bool:
         return True
     if g.rank > 2:  # Slow, unless "matmul" would spend its time on parting or packing the weight.
         wide = p.x_channels >= (4 if g.groups > 1 else 16) * WIDE
-        return NEW_XLA and p.op == "gather" and p.taps_first and p.weight_dwarfs_data and wide
-    if p.op == "gather":
-        return _library_gathers_well(p)
+        return NEW_XLA and p.op == "conv" and p.taps_first and p.weight_dwarfs_data and wide
+    if p.op == "conv":
+        return _library_runs_conv_well(p)
     if not p.overlapping:
         return False
-    if p.op == "correlate":
+    if p.op == "weight_grad":
         dense = g.groups == 1 and min(p.x_channels, p.y_channels) >= VECTOR_LANES
         return dense and g.rank == 1 and g.unit_stride
     if p.weight_outweighs_windows:
         # Only lax leaves a weight of this order in place, which counts if there is little else.
         return p.weight_order == "KOI" and g.groups == 1 and p.positions <= 64
-    return g.unit_stride and _library_gathers_well(p.mirrored())
+    return g.unit_stride and _library_runs_conv_well(p.mirrored())
 
 
 def _library_has_int8_kernel(p: Problem) -> bool:
     """Whether YNNPACK takes the layer. Any other integer convolution is widened, and very slow."""
     g = p.geometry
-    if not NEW_XLA or (p.dtype, p.out_dtype) != ("int8", "int32") or p.op != "gather":
+    if not NEW_XLA or (p.dtype, p.out_dtype) != ("int8", "int32") or p.op != "conv":
         return False
     image = g.rank == 2 and g.groups == 1 and g.channels_last and prod(g.grid) <= prod(g.size)
     fewer, more = sorted((p.x_channels, p.y_channels))
@@ -122,12 +122,12 @@ def _is_narrow_product(p: Problem) -> bool:
     """Whether lax becomes one product outside YNNPACK, which is slower on narrow matrices."""
     g = p.geometry
     pointwise = g.taps == g.groups == 1 and g.unit_stride and g.size == g.grid and g.channels_last
-    if not pointwise or g.rank == 2 or p.op == "correlate" or p.weight_outweighs_windows:
+    if not pointwise or g.rank == 2 or p.op == "weight_grad" or p.weight_outweighs_windows:
         return False
     return min(p.x_channels, p.y_channels) >= 2 * VECTOR_LANES and p.summed_channels <= 4 * WIDE
 
 
-def _library_gathers_well(p: Problem) -> bool:
+def _library_runs_conv_well(p: Problem) -> bool:
     g = p.geometry
     if p.weight_outweighs_windows and (g.rank == 2 or not p.taps_first):
         return False  # lax would reorder or repack the weight.

@@ -1,7 +1,6 @@
-"""gather, scatter and correlate: three ops, each one's backward pass made of the other two.
+"""The convolution, its data gradient and its weight gradient.
 
-gather is convolution. scatter, its adjoint in the image, is transposed convolution. correlate is
-its adjoint in the weight. `_algorithms.problem` names their arrays x, y and w.
+Each one's backward pass is made of the other two. `core.problem` names their arrays x, y and w.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +17,7 @@ from jconv._src.core.geometry import Ints
 from jconv._src.core.layouts import split_axis
 from jconv._src.core.problem import ARRAYS, Op, Precision, Problem
 from jconv._src.planning import choice
-from jconv._src.primitives.linear_op import Call, MappedAxes, Multilinear
+from jconv._src.primitives.linear_op import Call, LinearOp, MappedAxes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +30,7 @@ class ConvCall(Call):
 
     def problem(self, op: Op, first: Ints, second: Ints, dtype: np.dtype) -> Problem:
         g = self.geometry
-        if op == "correlate":
+        if op == "weight_grad":
             x_channels, y_channels = first[g.channel_axis] // g.groups, second[g.channel_axis]
         else:
             y_channels, x_channels = second[:2]
@@ -102,49 +101,47 @@ def _vmapped(
     return lax.collapse(jnp.moveaxis(result, axis + 1, 0), axis + 1, axis + 3), 0
 
 
-def _bilinear(op: Op) -> Callable[[jax.custom_vjp], Multilinear]:
-    return lambda rule: Multilinear(
-        rule, partial(_result_shape, op), partial(_vmapped, op), arity=2
-    )
+def _bilinear(op: Op) -> Callable[[jax.custom_vjp], LinearOp]:
+    return lambda rule: LinearOp(rule, partial(_result_shape, op), partial(_vmapped, op), arity=2)
 
 
-@_bilinear("gather")
+@_bilinear("conv")
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def gather(call: ConvCall, x: Array, w: Array) -> Array:
-    return _run("gather", call, x, w)
+def conv(call: ConvCall, x: Array, w: Array) -> Array:
+    return _run("conv", call, x, w)
 
 
-@_bilinear("scatter")
+@_bilinear("data_grad")
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def scatter(call: ConvCall, y: Array, w: Array) -> Array:
-    return _run("scatter", call, y, w)
+def data_grad(call: ConvCall, y: Array, w: Array) -> Array:
+    return _run("data_grad", call, y, w)
 
 
-@_bilinear("correlate")
+@_bilinear("weight_grad")
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def correlate(call: ConvCall, x: Array, y: Array) -> Array:
-    return _run("correlate", call, x, y)
+def weight_grad(call: ConvCall, x: Array, y: Array) -> Array:
+    return _run("weight_grad", call, x, y)
 
 
-OPS: dict[Op, Multilinear] = {"gather": gather, "scatter": scatter, "correlate": correlate}
+OPS: dict[Op, LinearOp] = {"conv": conv, "data_grad": data_grad, "weight_grad": weight_grad}
 Operands = tuple[Array, Array]
 
 
-def _gather_backward(call: ConvCall, operands: Operands, dy: Array) -> Operands:
+def _conv_backward(call: ConvCall, operands: Operands, dy: Array) -> Operands:
     x, w = operands
-    return scatter(call.like(x), dy, w), correlate(call.like(w), x, dy)
+    return data_grad(call.like(x), dy, w), weight_grad(call.like(w), x, dy)
 
 
-def _scatter_backward(call: ConvCall, operands: Operands, dx: Array) -> Operands:
+def _data_grad_backward(call: ConvCall, operands: Operands, dx: Array) -> Operands:
     y, w = operands
-    return gather(call.like(y), dx, w), correlate(call.like(w), dx, y)
+    return conv(call.like(y), dx, w), weight_grad(call.like(w), dx, y)
 
 
-def _correlate_backward(call: ConvCall, operands: Operands, dw: Array) -> Operands:
+def _weight_grad_backward(call: ConvCall, operands: Operands, dw: Array) -> Operands:
     x, y = operands
-    return scatter(call.like(x), y, dw), gather(call.like(y), x, dw)
+    return data_grad(call.like(x), y, dw), conv(call.like(y), x, dw)
 
 
-gather.defvjp(lambda call, x, w: (gather(call, x, w), (x, w)), _gather_backward)
-scatter.defvjp(lambda call, y, w: (scatter(call, y, w), (y, w)), _scatter_backward)
-correlate.defvjp(lambda call, x, y: (correlate(call, x, y), (x, y)), _correlate_backward)
+conv.defvjp(lambda call, x, w: (conv(call, x, w), (x, w)), _conv_backward)
+data_grad.defvjp(lambda call, y, w: (data_grad(call, y, w), (y, w)), _data_grad_backward)
+weight_grad.defvjp(lambda call, x, y: (weight_grad(call, x, y), (x, y)), _weight_grad_backward)

@@ -1,4 +1,4 @@
-"""The ops that move data without a weight, as adjoint pairs: pad and pad_grad, unfold and fold."""
+"""The ops without a weight, as adjoint pairs: pad and pad_grad, unfold and fold."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,28 +17,28 @@ from jconv._src.backends.xla.windows import windows
 from jconv._src.core.dtypes import accumulation_dtype
 from jconv._src.core.geometry import Geometry, Ints
 from jconv._src.core.layouts import split_axis
-from jconv._src.primitives.linear_op import Call, MappedAxes, Multilinear
+from jconv._src.primitives.linear_op import Call, LinearOp, MappedAxes
 
 
 @dataclass(frozen=True, kw_only=True)
-class MoveCall(Call):
+class CopyCall(Call):
     mode: str = "zeros"
 
 
 def _adjoint_pair(
-    copy: Callable[[MoveCall, Array], Array],
-    add: Callable[[MoveCall, Array], Array],
+    copy: Callable[[CopyCall, Array], Array],
+    add: Callable[[CopyCall, Array], Array],
     copied_shape: Callable[[Geometry, Ints], Ints],
     image_shape: Callable[[Geometry, Ints], Ints],
-) -> tuple[Multilinear, Multilinear]:
+) -> tuple[LinearOp, LinearOp]:
     """Make ops of a function that copies an image's cells and the one that adds them back."""
 
     def make(
-        move: Callable[[MoveCall, Array], Array],
+        move: Callable[[CopyCall, Array], Array],
         shape: Callable[[Geometry, Ints], Ints],
         working_form: Callable[[Callable[[Array], Array], Array], Array],
-    ) -> Multilinear:
-        def body(call: MoveCall, array: Array) -> Array:
+    ) -> LinearOp:
+        def body(call: CopyCall, array: Array) -> Array:
             chex.assert_rank(array, call.geometry.rank + 2)
             expected = shape(call.geometry, array.shape)
             if 0 in array.shape or 0 in expected:
@@ -47,14 +47,14 @@ def _adjoint_pair(
             chex.assert_shape(result, expected)
             return result
 
-        def vmapped(call: MoveCall, arrays: Sequence[Array], axes: MappedAxes) -> tuple[Array, int]:
+        def vmapped(call: CopyCall, arrays: Sequence[Array], axes: MappedAxes) -> tuple[Array, int]:
             assert axes[0] is not None
             array = jnp.moveaxis(arrays[0], axes[0], 0)
             return split_axis(op(call, lax.collapse(array, 0, 2)), 0, array.shape[0]), 0
 
         body.__name__ = move.__name__.lstrip("_")
         rule = jax.custom_vjp(body, nondiff_argnums=(0,))
-        op = Multilinear(rule, lambda call, given: shape(call.geometry, given), vmapped, arity=1)
+        op = LinearOp(rule, lambda call, given: shape(call.geometry, given), vmapped, arity=1)
         return op
 
     copier, adder = make(copy, copied_shape, _as_bits), make(add, image_shape, _widened)
@@ -75,22 +75,22 @@ def _widened(move: Callable[[Array], Array], array: Array) -> Array:
     return move(array.astype(accumulation_dtype(array.dtype))).astype(array.dtype)
 
 
-def _pad(call: MoveCall, x: Array) -> Array:
+def _pad(call: CopyCall, x: Array) -> Array:
     padded = partial(extend, call.geometry, x, call.mode)
     # Windows would otherwise choose among the border's pieces at every tap.
     return materialized(padded) if call.name is None else padded()
 
 
-def _pad_grad(call: MoveCall, y: Array) -> Array:
+def _pad_grad(call: CopyCall, y: Array) -> Array:
     return retract(call.geometry, y, call.mode)
 
 
-def _unfold(call: MoveCall, x: Array) -> Array:
+def _unfold(call: CopyCall, x: Array) -> Array:
     g = call.geometry
     return windows(g, x, g.layout.replace("C", "CK")).reshape(_columns_shape(g, x.shape))
 
 
-def _fold(call: MoveCall, columns: Array) -> Array:
+def _fold(call: CopyCall, columns: Array) -> Array:
     g, shape = call.geometry, columns.shape
     axis = g.channel_axis
     columns = columns.reshape(*shape[:axis], shape[axis] // g.taps, *g.kernel, *shape[axis + 1 :])
@@ -119,14 +119,14 @@ def apply_mode(g: Geometry, x: Array, mode: str) -> Array:
     """Pad x in a mode other than zeros, ready for an op on `inside_mode(g, mode)`."""
     if mode == "zeros":
         return x
-    return pad(MoveCall(geometry=g, dtype=x.dtype, name=None, mode=mode), x)
+    return pad(CopyCall(geometry=g, dtype=x.dtype, name=None, mode=mode), x)
 
 
 def undo_mode(g: Geometry, x: Array, mode: str) -> Array:
     """The adjoint of `apply_mode`."""
     if mode == "zeros":
         return x
-    return pad_grad(MoveCall(geometry=g, dtype=x.dtype, name=None, mode=mode), x)
+    return pad_grad(CopyCall(geometry=g, dtype=x.dtype, name=None, mode=mode), x)
 
 
 def inside_mode(g: Geometry, mode: str) -> Geometry:

@@ -38,7 +38,7 @@ class Call:
     platform: str = "other"
 
 
-class Multilinear:
+class LinearOp:
     """Wraps `rule(call, *arrays)`, a `custom_vjp` function whose `call` is not differentiated."""
 
     def __init__(

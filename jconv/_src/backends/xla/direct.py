@@ -31,9 +31,9 @@ def declines(p: Problem) -> str | None:
 
 def run(p: Problem, a: Array, b: Array) -> Array:
     if _group_fills_a_register(p):
-        if p.op == "scatter":
-            return run_mirrored(_gather_group_by_group, p, a, b)
-        return _gather_group_by_group(p, a, b)
+        if p.op == "data_grad":
+            return run_mirrored(_conv_group_by_group, p, a, b)
+        return _conv_group_by_group(p, a, b)
     if _better_in_other_layout(p):
         return run_in_other_layout(_run, p, a, b)
     return _run(p, a, b)
@@ -42,13 +42,13 @@ def run(p: Problem, a: Array, b: Array) -> Array:
 def _group_fills_a_register(p: Problem) -> bool:
     g = p.geometry
     slides = (
-        p.op != "correlate" and g.unit_stride and 1 < g.taps <= MAX_UNROLLED_TERMS // VECTOR_LANES
+        p.op != "weight_grad" and g.unit_stride and 1 < g.taps <= MAX_UNROLLED_TERMS // VECTOR_LANES
     )
     filled = p.x_channels == p.y_channels == VECTOR_LANES
     return g.channels_last and g.groups > 1 and slides and filled
 
 
-def _gather_group_by_group(p: Problem, x: Array, w: Array) -> Array:
+def _conv_group_by_group(p: Problem, x: Array, w: Array) -> Array:
     """With the groups outermost, one group's weights stay in cache, and whole registers move."""
     g = p.geometry
     x, w = x.astype(p.sum_dtype), w.astype(p.sum_dtype)
@@ -58,7 +58,7 @@ def _gather_group_by_group(p: Problem, x: Array, w: Array) -> Array:
         return zero_pad(groups, 2, g.padding_to(g.covered))
 
     w = reordered(w, "GOIK", "GIKO", (g.groups, p.y_channels, *w.shape[1:]))
-    one_group = partial(tap_sums.gather, replace(g.prepadded(g.covered), groups=1))
+    one_group = partial(tap_sums.conv, replace(g.prepadded(g.covered), groups=1))
     y = materialized(jax.vmap(one_group, (1, 0), 1), materialized(parted), w)
     return permute(y, "NGSO", "NSGO").reshape(p.y_shape)
 
@@ -68,7 +68,7 @@ def _better_in_other_layout(p: Problem) -> bool:
     g = p.geometry
     row = prod(g.grid[-2:]) if _joins_rows(p.with_layout(False)) else g.grid[-1]
     per_group = min(p.x_channels, p.y_channels)
-    if g.channels_last and g.groups > 1 and per_group > 1 and p.op != "correlate":
+    if g.channels_last and g.groups > 1 and per_group > 1 and p.op != "weight_grad":
         # The innermost axis is then one group's channels, and no weight stays in a register.
         return row >= 3 * VECTOR_LANES and g.taps >= 3 * prod(g.stride)
     channels = g.groups * per_group
@@ -79,7 +79,7 @@ def _better_in_other_layout(p: Problem) -> bool:
 def _joins_rows(p: Problem) -> bool:
     """Whether to read an image's rows as one, so that no row ends in a partly filled register."""
     g = p.geometry
-    if p.op == "correlate" or g.channels_last or g.rank == 1 or not g.unit_stride:
+    if p.op == "weight_grad" or g.channels_last or g.rank == 1 or not g.unit_stride:
         return False
     width = g.size[-1]
     ragged = width % VECTOR_LANES != 0
@@ -90,12 +90,12 @@ def _run(p: Problem, a: Array, b: Array) -> Array:
     g = p.geometry
     a, b = a.astype(p.sum_dtype), b.astype(p.sum_dtype)
     if _joins_rows(p):
-        if p.op == "scatter":
+        if p.op == "data_grad":
             return run_mirrored(_run, p, a, b)
-        return tap_sums.gather_joined_rows(g, a, _taps_first(b))
-    if p.op == "scatter":
-        return tap_sums.scatter(g, _taps_first(swap_channels(b, g.groups)), a, _pads_each_tap(p))
-    op, b = (tap_sums.correlate, b) if p.op == "correlate" else (tap_sums.gather, _taps_first(b))
+        return tap_sums.conv_joined_rows(g, a, _taps_first(b))
+    if p.op == "data_grad":
+        return tap_sums.data_grad(g, _taps_first(swap_channels(b, g.groups)), a, _pads_each_tap(p))
+    op, b = (tap_sums.weight_grad, b) if p.op == "weight_grad" else (tap_sums.conv, _taps_first(b))
     if not _pads_each_tap(p):
         g, a = g.prepadded(g.covered), padded_image(g, a, g.covered)
     if g.taps <= FEW_TAPS and g.size == p.geometry.size:  # Cheap enough to fuse with neighbours.
@@ -106,10 +106,10 @@ def _run(p: Problem, a: Array, b: Array) -> Array:
 def _pads_each_tap(p: Problem) -> bool:
     """Whether testing the bounds at every tap costs less than a padded copy of the data."""
     g = p.geometry
-    terms = (phase_terms(g) if p.op == "scatter" else g.taps) * p.summed_channels
+    terms = (phase_terms(g) if p.op == "data_grad" else g.taps) * p.summed_channels
     if g.rank > 1:  # Only a strided image is large enough, against the sums, for its copy to hurt.
-        return p.op != "scatter" and terms <= min(9, 3 * prod(g.stride) - 3)
-    if g.unit_stride and p.op == "correlate":
+        return p.op != "data_grad" and terms <= min(9, 3 * prod(g.stride) - 3)
+    if g.unit_stride and p.op == "weight_grad":
         return terms <= 3
     return terms <= 6 if g.channels_last else terms <= 4 and not g.unit_stride
 

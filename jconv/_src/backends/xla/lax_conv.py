@@ -32,7 +32,7 @@ def run(p: Problem, a: Array, b: Array) -> Array:
             **options,
         )
 
-    if p.op == "scatter":
+    if p.op == "data_grad":
         # Mirroring the data, there and back, gives the same sums as mirroring the weight.
         flips_data = p.platform == "cpu" and p.weight_dwarfs_data
         flip = partial(lax.rev, dimensions=spatial if flips_data else ())
@@ -48,10 +48,10 @@ def run(p: Problem, a: Array, b: Array) -> Array:
             feature_group_count=g.groups,
         )
         return flip(zero_pad(x, spatial[0], _negative(padding)) if _crops_all(g) else x)
-    padding = g.padding if p.op == "gather" and _fills_padding(g) else g.padding_to(g.covered)
+    padding = g.padding if p.op == "conv" and _fills_padding(g) else g.padding_to(g.covered)
     if min(map(min, padding)) < 0:
         a, padding = zero_pad(a, spatial[0], padding), ((0, 0),) * g.rank
-    if p.op == "gather":
+    if p.op == "conv":
         if p.is_integer and g.channels_last:
             # If a transpose reaches the convolution, XLA widens int8 and is 100x slower.
             a, b = _row_major(a, 1), _row_major(permute(b, "OIK", "KIO"), 0)
@@ -88,7 +88,7 @@ def _fills_padding(g: Geometry) -> bool:
 
 
 def _crops_all(g: Geometry) -> bool:
-    """Whether a scatter's padding cuts past the end of y, which XLA does not handle."""
+    """Whether a data gradient's padding cuts past the end of y, which XLA does not handle."""
     axes = zip(g.mirrored().padding, g.grid, g.stride, strict=True)
     return any(min(pair) < -(count - 1) * stride for pair, count, stride in axes)
 

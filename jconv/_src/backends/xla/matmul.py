@@ -31,24 +31,24 @@ def declines(p: Problem) -> str | None:
 
 
 def run(p: Problem, a: Array, b: Array) -> Array:
-    if p.op == "scatter" and p.overlapping:
+    if p.op == "data_grad" and p.overlapping:
         return run_by_examples(_run, p, a, b, p.positions * p.window_bytes // p.dtype.itemsize)
     return _run(p, a, b)
 
 
 def _run(p: Problem, a: Array, b: Array) -> Array:
     if _better_in_phases(p):
-        gather = partial(run_mirrored, _run_in_better_layout)
-        return run_in_phases(gather, p, a, b, p.geometry.channels_last)
+        conv = partial(run_mirrored, _run_in_better_layout)
+        return run_in_phases(conv, p, a, b, p.geometry.channels_last)
     if _better_mirrored(p):
         return run_mirrored(_run_in_better_layout, p, a, b)
     return _run_in_better_layout(p, a, b)
 
 
 def _better_in_phases(p: Problem) -> bool:
-    """Whether a strided scatter moves fewer values by gathering all phases from windows of y."""
+    """Whether a strided data gradient moves fewer values by convolving all phases from windows of y."""
     g = p.geometry
-    if p.op != "scatter" or g.unit_stride or not has_phases(g) or p.weight_outweighs_windows:
+    if p.op != "data_grad" or g.unit_stride or not has_phases(g) or p.weight_outweighs_windows:
         return False
     phases, taps = prod(g.stride), in_phases(p, g.channels_last).geometry.taps
     if p.is_strict and taps * phases > g.taps:  # Zero taps would make an inf their NaN.
@@ -63,16 +63,16 @@ def _better_mirrored(p: Problem) -> bool:
     g = p.geometry
     if not g.unit_stride or p.weight_outweighs_windows:
         return False
-    if g.taps == 1:  # Nothing is copied but the y of a correlate, which is transposed.
-        return p.op == "correlate" and g.channels_last and p.x_channels < p.y_channels
+    if g.taps == 1:  # Nothing is copied but the y of a weight gradient, which is transposed.
+        return p.op == "weight_grad" and g.channels_last and p.x_channels < p.y_channels
     ratio = p.y_channels * prod(g.size) / (p.x_channels * prod(g.grid))
-    if p.op == "correlate":
+    if p.op == "weight_grad":
         return ratio < 0.5
     # Mirroring trades copying windows for overlap-add, which wins only on short rows of few taps.
     adding_wins = (
         not g.channels_last and g.taps <= 9 and 24 <= g.grid[-1] < 128 and not p.is_integer
     )
-    return ratio < (2 if adding_wins == (p.op == "gather") else 0.5)
+    return ratio < (2 if adding_wins == (p.op == "conv") else 0.5)
 
 
 def _run_in_better_layout(p: Problem, a: Array, b: Array) -> Array:
@@ -87,7 +87,7 @@ def _better_in_other_layout(p: Problem) -> bool:
         return False
     if p.weight_dwarfs_data:  # Then reorder the data to suit the weight.
         return g.channels_last != p.taps_first
-    if p.op == "scatter":
+    if p.op == "data_grad":
         # Overlap-add of many taps needs a long innermost axis, and groups must not be interleaved.
         thin = p.x_channels < VECTOR_LANES and g.taps > 8 * prod(g.stride)
         return g.channels_last and (thin or g.groups > 1)
@@ -107,7 +107,7 @@ def _run_grouped(p: Problem, a: Array, b: Array) -> Array:
 
 
 def _run_tiled(p: Problem, a: Array, b: Array) -> Array:
-    return multiply(p, a, b, OVERLAP_TILE_BYTES if p.op == "scatter" else WINDOW_TILE_BYTES)
+    return multiply(p, a, b, OVERLAP_TILE_BYTES if p.op == "data_grad" else WINDOW_TILE_BYTES)
 
 
 def multiply(p: Problem, a: Array, b: Array, tile_bytes: int) -> Array:
@@ -115,15 +115,15 @@ def multiply(p: Problem, a: Array, b: Array, tile_bytes: int) -> Array:
     fewest = min(MIN_TILE_POSITIONS, MAX_TILE_BYTES // p.window_bytes)
     positions = max(tile_bytes // p.window_bytes, fewest, 1)
     # Putting the tiles' results together is a copy, which outweighs keeping few windows in cache.
-    made = {"gather": p.y_channels, "scatter": p.x_channels * prod(p.geometry.stride)}.get(p.op, 0)
+    made = {"conv": p.y_channels, "data_grad": p.x_channels * prod(p.geometry.stride)}.get(p.op, 0)
     whole = not p.overlapping or p.x_channels * p.geometry.taps <= 3 * made
     tiles = Tiles(p, p.positions if whole else positions)
     matrices = Matrices(p, tiles.positions_per_example)
-    op = {"gather": _gather, "scatter": _scatter, "correlate": _correlate}[p.op]
+    op = {"conv": _conv, "data_grad": _data_grad, "weight_grad": _weight_grad}[p.op]
     return op(matrices, tiles, a, b)
 
 
-def _gather(m: Matrices, tiles: Tiles, x: Array, w: Array) -> Array:
+def _conv(m: Matrices, tiles: Tiles, x: Array, w: Array) -> Array:
     outputs_first = not m.by_rows or not m.problem.taps_first
     weights = m.of_weight(w, outputs_first)
 
@@ -133,10 +133,10 @@ def _gather(m: Matrices, tiles: Tiles, x: Array, w: Array) -> Array:
             return m.to_grid(g, m.product(columns, weights, transposed=outputs_first))
         return m.to_grid(g, m.product(weights, columns))
 
-    return tiles.gather(tile, x)
+    return tiles.conv(tile, x)
 
 
-def _scatter(m: Matrices, tiles: Tiles, y: Array, w: Array) -> Array:
+def _data_grad(m: Matrices, tiles: Tiles, y: Array, w: Array) -> Array:
     outputs_first = m.by_rows and not m.problem.taps_first
     weights = m.of_weight(w, outputs_first)
 
@@ -146,13 +146,13 @@ def _scatter(m: Matrices, tiles: Tiles, y: Array, w: Array) -> Array:
             return m.to_image(g, m.product(grid, weights, transposed=not outputs_first))
         return m.to_image(g, m.product(weights, grid))
 
-    return tiles.scatter(tile, y)
+    return tiles.data_grad(tile, y)
 
 
-def _correlate(m: Matrices, tiles: Tiles, x: Array, y: Array) -> Array:
+def _weight_grad(m: Matrices, tiles: Tiles, x: Array, y: Array) -> Array:
     def tile(g: Geometry, x: Array, y: Array) -> Array:
         grid = m.of_grid(g, y, by_rows=False)
         w = m.product(grid, m.of_windows(g, x), transposed=not m.by_rows)
         return w.sum(0) if m.per_example else w
 
-    return m.to_weight(tiles.correlate(tile, x, y))
+    return m.to_weight(tiles.weight_grad(tile, x, y))

@@ -23,7 +23,7 @@ def _better_per_example(p: Problem, positions: int) -> bool:
     depth = p.x_channels * p.geometry.taps
     if depth > max(4 * p.y_channels, p.x_channels):
         return False
-    if p.op == "correlate":
+    if p.op == "weight_grad":
         return positions >= 512
     weight, data = depth * p.y_channels, positions * (depth + p.y_channels)
     cheap_weight = weight <= 1024 or (NEW_XLA and p.geometry.taps == 1 and weight <= data)
@@ -39,7 +39,7 @@ class Matrices:
         if p.weight_outweighs_windows:  # Follow the weight's order, so that it is not copied.
             self.by_rows, channels_inner = True, "K" in p.weight_order.split("I")[0]
         else:
-            copies_slivers = p.op != "scatter" and p.overlapping and p.x_channels < VECTOR_LANES
+            copies_slivers = p.op != "data_grad" and p.overlapping and p.x_channels < VECTOR_LANES
             self.by_rows = channels_inner = channels_last and not copies_slivers
         self.per_example = not self.by_rows and _better_per_example(p, positions_per_example)
         self.stack, self.positions = ("NG", "S") if self.per_example else ("G", "NS")

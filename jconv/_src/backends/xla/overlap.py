@@ -173,20 +173,20 @@ def tap_split(g: Geometry, max_terms: int) -> tuple[int, int] | None:
 def sum_tap_blocks(
     g: Geometry,
     split: tuple[int, int],
-    scatter: Callable[[Geometry, Array], Array],
+    data_grad: Callable[[Geometry, Array], Array],
     per_tap: Array,
     first_kernel_axis: int,
     shape: Ints,
     dtype: Any,
 ) -> Array:
-    """Scatter a long kernel in a loop, a block of the taps of `per_tap` at a time."""
+    """The data gradient of a long kernel in a loop, a block of the taps of `per_tap` at a time."""
     axis, limit = split
     image_axis = g.first_spatial_axis + axis
 
     def add_block(start: Any, taps: int, image: Array) -> Array:
         size = covered_size(g.grid[axis], extent(taps, g.dilation[axis]), g.stride[axis])
         block = g.with_axis(axis, kernel=taps, size=size, padding=(0, 0))
-        part = scatter(block, slice_at(per_tap, start, taps, first_kernel_axis + axis))
+        part = data_grad(block, slice_at(per_tap, start, taps, first_kernel_axis + axis))
         return add_at(image, part, start * g.dilation[axis], image_axis)
 
     image = jnp.zeros(with_item(shape, image_axis, g.covered[axis]), dtype)

@@ -45,9 +45,9 @@ def run_in_phases(run: Runner, p: Problem, a: Array, b: Array, channels_last: bo
     def grid(y: Array, source: Geometry, target: Geometry) -> Array:
         return y if source.layout == target.layout else reordered(y, source.layout, target.layout)
 
-    if p.op == "gather":
+    if p.op == "conv":
         return grid(run(inner, image.to_channels(a), weight.to_channels(b)), inner.geometry, g)
-    if p.op == "scatter":
+    if p.op == "data_grad":
         return image.to_space(run(inner, grid(a, g, inner.geometry), weight.to_channels(b)))
     return weight.to_space(run(inner, image.to_channels(a), grid(b, g, inner.geometry)))
 

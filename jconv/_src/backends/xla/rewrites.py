@@ -21,7 +21,7 @@ Runner = Callable[[Problem, Array, Array], Array]
 def run_mirrored(run: Runner, p: Problem, a: Array, b: Array) -> Array:
     """Slide the window over y instead of over x, which stride 1 allows."""
     groups = p.geometry.groups
-    if p.op == "correlate":
+    if p.op == "weight_grad":
         return mirror_weight(run(p.mirrored(), b, a), groups)
     return run(p.mirrored(), a, mirror_weight(b, groups))
 
@@ -31,7 +31,7 @@ def run_in_other_layout(run: Runner, p: Problem, a: Array, b: Array) -> Array:
     other = p.with_layout(not p.geometry.channels_last)
     given, wanted = p.geometry.layout, other.geometry.layout
 
-    if p.op == "correlate":
+    if p.op == "weight_grad":
         return run(other, reordered(a, given, wanted), reordered(b, given, wanted))
     return reordered(run(other, reordered(a, given, wanted), b), wanted, given)
 
@@ -42,7 +42,7 @@ def run_by_examples(run: Runner, p: Problem, a: Array, w: Array, temporaries: in
     `temporaries` is the number of values that `run` would make for the whole batch.
     """
     parts = (p.data_size + temporaries) * p.dtype.itemsize // PART_BYTES
-    if not on_one_cpu.get() or p.op == "correlate" or parts < MIN_PARTS:
+    if not on_one_cpu.get() or p.op == "weight_grad" or parts < MIN_PARTS:
         return run(p, a, w)
     limit = max(p.batch // parts, ceil_div(p.batch * p.weight_size, p.data_size))  # Each reads w.
     if 2 * limit > p.batch:

@@ -35,7 +35,7 @@ from jconv._src.core.layouts import permute, split_axis
 TERMS_PER_CHAIN = 9
 
 
-def gather(g: Geometry, x: Array, w: Array) -> Array:
+def conv(g: Geometry, x: Array, w: Array) -> Array:
     summed, made = w.shape[0], w.shape[-1]
     shape = g.shape(x.shape[0], made, g.grid)
     if split := _tap_blocks(g, summed):
@@ -43,7 +43,7 @@ def gather(g: Geometry, x: Array, w: Array) -> Array:
 
         def add_block(start: Any, taps: int, y: Array) -> Array:
             block, cells = _tap_block(g, x, axis, start, taps)
-            return y + gather(block, cells, slice_at(w, start, taps, 1 + axis))
+            return y + conv(block, cells, slice_at(w, start, taps, 1 + axis))
 
         return for_each_block(g.kernel[axis], limit, add_block, jnp.zeros(shape, x.dtype))
     factors = split_axis(w.reshape(g.shape(-1, made, (1,) * g.rank)), g.channel_axis, g.groups)
@@ -58,7 +58,7 @@ def gather(g: Geometry, x: Array, w: Array) -> Array:
     return total(chains).reshape(shape)
 
 
-def gather_joined_rows(g: Geometry, x: Array, w: Array) -> Array:
+def conv_joined_rows(g: Geometry, x: Array, w: Array) -> Array:
     """Where a column of taps leaves its row it reads the next one, so its sum is masked there."""
     height, width = g.grid[-2:]
     (top, _), (left, _) = g.padding[-2:]
@@ -74,7 +74,7 @@ def gather_joined_rows(g: Geometry, x: Array, w: Array) -> Array:
     def add_columns(x: Array, w: Array) -> Array:
         sums = []
         for column, offset in enumerate(range(0, g.window[-1], g.dilation[-1])):
-            part = gather(joined.prepadded(joined.covered), x[..., offset:], w[..., column, :])
+            part = conv(joined.prepadded(joined.covered), x[..., offset:], w[..., column, :])
             cells = np.arange(width) + offset - left
             inside = (cells >= 0) & (cells < width)
             mask = lax.expand_dims(np.tile(inside, height), range(g.rank))
@@ -85,12 +85,12 @@ def gather_joined_rows(g: Geometry, x: Array, w: Array) -> Array:
     return split_axis(y, g.rank, height)
 
 
-def scatter(g: Geometry, w: Array, y: Array, pad_each_tap: bool = False) -> Array:
+def data_grad(g: Geometry, w: Array, y: Array, pad_each_tap: bool = False) -> Array:
     summed, made = w.shape[0], w.shape[-1]
     first = g.first_spatial_axis
     shape = g.shape(y.shape[0], made, g.size)
     if split := tap_split(g, MAX_UNROLLED_TERMS // summed):
-        return sum_tap_blocks(g, split, partial(scatter, y=y), w, 1, shape, y.dtype)
+        return sum_tap_blocks(g, split, partial(data_grad, y=y), w, 1, shape, y.dtype)
     blocks = tuple(map(ceil_div, g.size, g.stride))
     ones, margins = (1,) * g.rank, (0,) * g.rank
     if not pad_each_tap:
@@ -115,14 +115,16 @@ def scatter(g: Geometry, w: Array, y: Array, pad_each_tap: bool = False) -> Arra
     return sum_phases(g, term, y, shape)
 
 
-def correlate(g: Geometry, x: Array, y: Array) -> Array:
+def weight_grad(g: Geometry, x: Array, y: Array) -> Array:
     summed = x.shape[g.channel_axis] // g.groups
     shape = (y.shape[g.channel_axis], summed, *g.kernel)
     if split := _tap_blocks(g, 1):
         axis, limit = split
 
         def write_block(start: Any, taps: int, w: Array) -> Array:
-            return write_at(w, correlate(*_tap_block(g, x, axis, start, taps), y), start, 2 + axis)
+            return write_at(
+                w, weight_grad(*_tap_block(g, x, axis, start, taps), y), start, 2 + axis
+            )
 
         return for_each_block(g.kernel[axis], limit, write_block, jnp.zeros(shape, x.dtype))
     axis = g.channel_axis

@@ -20,7 +20,7 @@ from jconv._src.core.problem import Problem
 class Tiles:
     """Cuts the grid into tiles of about `positions` windows.
 
-    A gather's cuts of the first spatial axis fall on multiples of `unit`.
+    A convolution's cuts of the first spatial axis fall on multiples of `unit`.
     """
 
     def __init__(self, p: Problem, positions: int, unit: int = 1) -> None:
@@ -37,7 +37,7 @@ class Tiles:
         self.whole = 2 * self.rows > self.count
         self.positions_per_example = prod(grid) // (1 if self.whole else self.count // self.rows)
 
-    def gather(self, run: Callable[[Geometry, Array], Array], x: Array) -> Array:
+    def conv(self, run: Callable[[Geometry, Array], Array], x: Array) -> Array:
         p = self.problem
         if self.whole:
             return run(p.geometry, x)
@@ -49,7 +49,7 @@ class Tiles:
         zeros = jnp.zeros(p.y_shape, p.sum_dtype)
         return for_each_block(self.count, self.rows, step, zeros, self.unit)
 
-    def scatter(self, run: Callable[[Geometry, Array], Array], y: Array) -> Array:
+    def data_grad(self, run: Callable[[Geometry, Array], Array], y: Array) -> Array:
         p, g = self.problem, self.problem.geometry
         if self.whole:
             return run(g, y)
@@ -65,7 +65,7 @@ class Tiles:
         before, after = g.padding_to(g.block_aligned)[self.axis]
         return zero_pad(x, self.data_axis, [(-before, -after)])
 
-    def correlate(
+    def weight_grad(
         self, run: Callable[[Geometry, Array, Array], Array], x: Array, y: Array
     ) -> Array:
         g = self.problem.geometry

@@ -46,15 +46,15 @@ def pieces(g: Geometry) -> int:
     return ceil_div(g.kernel[0], TILE)
 
 
-def as_gather(p: Problem) -> Problem:
-    """The gather of stride 1 that a gather or a scatter comes down to."""
+def as_conv(p: Problem) -> Problem:
+    """The convolution of stride 1 that a convolution or a data gradient comes down to."""
     p = p if p.geometry.unit_stride else in_phases(p, channels_last=True)
-    return p.mirrored() if p.op == "scatter" else p
+    return p.mirrored() if p.op == "data_grad" else p
 
 
 def saving(p: Problem) -> float:
     """The products of a direct sum over this algorithm's, whose last tile may be partly empty."""
-    inner = _Transforms(as_gather(p)).inner
+    inner = _Transforms(as_conv(p)).inner
     return (p.positions * p.weight_size) / (inner.positions * inner.weight_size)
 
 
@@ -68,19 +68,19 @@ def _run(p: Problem, a: Array, b: Array) -> Array:
     if not p.geometry.unit_stride:
         # Space to depth copies the weight, so the caller's order no longer counts.
         return run_in_phases(_run, replace(p, weight_order="OIK"), a, b, channels_last=True)
-    if p.op == "scatter":
+    if p.op == "data_grad":
         return run_mirrored(_run, p, a, b)
     if not p.geometry.channels_last:
         # Fused into the transpose, the last transform would not vectorize.
         return run_in_other_layout(lambda *args: lax.optimization_barrier(_run(*args)), p, a, b)
     a, b = a.astype(p.sum_dtype), b.astype(p.sum_dtype)
-    if p.op == "gather":
-        return _gather(p, a, b)
+    if p.op == "conv":
+        return _conv(p, a, b)
     plan = _Transforms(p)
     return plan.weight_back(matmul.multiply(plan.inner, plan.image(a), plan.grid(b), TILE_BYTES))
 
 
-def _gather(p: Problem, x: Array, w: Array) -> Array:
+def _conv(p: Problem, x: Array, w: Array) -> Array:
     """A large image runs in bands, so that its transform is never written to memory whole."""
     whole = _Transforms(p)
     weight = whole.weight(w)
@@ -94,7 +94,7 @@ def _gather(p: Problem, x: Array, w: Array) -> Array:
     if copied <= 2 * TILE_BYTES or (p.y_channels >= 64 and not BARRIERS_STOP_FUSION):
         return band(p.geometry, x)
     positions = max(p.positions * TILE_BYTES // (2 * copied), TILE * matmul.MIN_TILE_POSITIONS)
-    return Tiles(p, positions, unit=TILE * whole.dilation).gather(band, x)
+    return Tiles(p, positions, unit=TILE * whole.dilation).conv(band, x)
 
 
 @functools.cache
