@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench notebooks
+.PHONY: demo test lint docs bench notebooks
 
 # make demo PHOTO=my.jpg trains on your own picture.
 demo: $(VENV)/.demo
@@ -16,6 +16,11 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# Builds the site into site/.
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
 
 # make bench ARGS="transposed --mode forward" times fewer rows.
 bench: $(VENV)/.peers

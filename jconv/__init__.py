@@ -21,6 +21,7 @@ from jconv._src.ops.gradients import (
     conv_transpose_grad_input,
     conv_transpose_grad_weight,
 )
+from jconv._src.ops.options import options
 from jconv._src.ops.padding import pad, pad_grad
 from jconv._src.ops.patches import fold, unfold
 from jconv._src.ops.streaming import causal_conv1d, causal_conv1d_update
@@ -55,6 +56,7 @@ __all__ = [
     "fold",
     "lax",
     "onnx",
+    "options",
     "pad",
     "pad_grad",
     "quant",

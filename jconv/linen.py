@@ -13,13 +13,26 @@ __all__ = ["Conv", "ConvTranspose"]
 
 
 class Conv(linen.Conv):
-    """`flax.linen.Conv`, by jconv's algorithms."""
+    """`flax.linen.Conv`, by jconv's algorithms. Data is `(..., *spatial, C)`.
+
+    >>> import jax, jconv.linen
+    >>> y, _ = jconv.linen.Conv(4, (3,)).init_with_output(jax.random.key(0), jax.numpy.ones((8, 2)))
+    >>> y.shape
+    (8, 4)
+
+    The arguments are all Flax's.
+    """
 
     conv_general_dilated: Any = lax.conv_general_dilated
 
 
 class ConvTranspose(linen.ConvTranspose):
     """`flax.linen.ConvTranspose`, by jconv's algorithms and with two more arguments.
+
+    >>> import jax, jconv.linen
+    >>> layer = jconv.linen.ConvTranspose(4, (3,), 2, feature_group_count=2)
+    >>> layer.init_with_output(jax.random.key(0), jax.numpy.ones((8, 2)))[0].shape
+    (16, 4)
 
     Attributes:
         output_padding: Cells added at the end of each spatial axis, as in PyTorch.

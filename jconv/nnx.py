@@ -13,7 +13,14 @@ __all__ = ["Conv", "ConvTranspose"]
 
 
 class Conv(nnx.Conv):
-    """`flax.nnx.Conv`, by jconv's algorithms."""
+    """`flax.nnx.Conv`, by jconv's algorithms. Data is `(..., *spatial, C)`.
+
+    >>> import flax.nnx, jax.numpy as jnp, jconv.nnx
+    >>> jconv.nnx.Conv(2, 4, (3,), rngs=flax.nnx.Rngs(0))(jnp.ones((8, 2))).shape
+    (8, 4)
+
+    The arguments are all Flax's.
+    """
 
     def __init__(
         self, *args: Any, conv_general_dilated: Any = lax.conv_general_dilated, **kwargs: Any
@@ -23,6 +30,10 @@ class Conv(nnx.Conv):
 
 class ConvTranspose(nnx.ConvTranspose):
     """`flax.nnx.ConvTranspose`, by jconv's algorithms and with two more arguments.
+
+    >>> import flax.nnx, jax.numpy as jnp, jconv.nnx
+    >>> jconv.nnx.ConvTranspose(2, 4, (3,), 2, rngs=flax.nnx.Rngs(0))(jnp.ones((8, 2))).shape
+    (16, 4)
 
     Args:
         output_padding: Cells added at the end of each spatial axis, as in PyTorch.

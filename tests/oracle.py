@@ -69,7 +69,7 @@ def conv(x, w, stride, padding, dilation, groups=1, padding_mode="zeros"):
     return y
 
 
-def scatter(y, w, size, stride, padding, dilation, groups=1, padding_mode="zeros"):
+def data_grad(y, w, size, stride, padding, dilation, groups=1, padding_mode="zeros"):
     y, w = wide(y), wide(w)
     x = np.zeros((len(y), w.shape[1] * groups, *size), np.result_type(y, w))
     for at, tap, cell in links(
@@ -80,7 +80,7 @@ def scatter(y, w, size, stride, padding, dilation, groups=1, padding_mode="zeros
     return x
 
 
-def correlate(x, y, kernel, stride, padding, dilation, groups=1, padding_mode="zeros"):
+def weight_grad(x, y, kernel, stride, padding, dilation, groups=1, padding_mode="zeros"):
     x, y = wide(x), wide(y)
     w = np.zeros((y.shape[1], x.shape[1] // groups, *kernel), np.result_type(x, y))
     for at, tap, cell in links(
@@ -99,7 +99,7 @@ def conv_transpose(
         (n - 1) * stride[a] + dilation[a] * (w.shape[2 + a] - 1) + 1 - sum(padding[a]) + extra[a]
         for a, n in enumerate(x.shape[2:])
     )
-    return scatter(x, w, size, stride, padding, dilation, groups, padding_mode)
+    return data_grad(x, w, size, stride, padding, dilation, groups, padding_mode)
 
 
 def unfold(x, kernel, stride, padding, dilation, padding_mode="zeros"):

@@ -1,12 +1,14 @@
 """The suite that every algorithm must pass, forced by name."""
 
 import re
+from functools import partial
 
 import jax
 import numpy as np
 import oracle
 import pytest
 from cases import ALGORITHMS, Case, assert_close, normal, random_case, reorder_weight, to_layout
+from plans import plans_of, recorded_plans, steps
 
 import jconv
 from jconv._src.backends.xla import matmul, rewrites, winograd
@@ -15,6 +17,7 @@ every_algorithm = pytest.mark.parametrize("algorithm", [*ALGORITHMS, None])
 
 
 def check_all_three_ops(case, algorithm):
+    """Compare with the oracle, and return the plan of each op."""
     last, layout = case.channels_last, case.weight_layout
     options = {**case.options, "channels_last": last, "weight_layout": layout}
 
@@ -23,13 +26,16 @@ def check_all_three_ops(case, algorithm):
         y, pullback = jax.vjp(lambda x, w: jconv.conv(x, w, algorithm=algorithm, **options), x, w)
         return y, *pullback(dy)
 
-    y, dx, dw = run(
-        to_layout(case.x, last), reorder_weight(case.w, "OIK", layout), to_layout(case.y, last)
-    )
+    with recorded_plans() as plans:
+        y, dx, dw = run(
+            to_layout(case.x, last), reorder_weight(case.w, "OIK", layout), to_layout(case.y, last)
+        )
     assert_close(y, to_layout(oracle.conv(case.x, case.w, **case.options), last))
-    assert_close(dx, to_layout(oracle.scatter(case.y, case.w, case.size, **case.options), last))
-    expected = oracle.correlate(case.x, case.y, case.kernel, **case.options)
+    assert_close(dx, to_layout(oracle.data_grad(case.y, case.w, case.size, **case.options), last))
+    expected = oracle.weight_grad(case.x, case.y, case.kernel, **case.options)
     assert_close(dw, reorder_weight(expected, "OIK", layout))
+    assert len(plans) >= 3 and all(algorithm in (None, plan.algorithm) for _, plan in plans)
+    return dict(plans)
 
 
 def layer(rng, x, w, stride=1, padding=0, dilation=1, groups=1, last=False, layout="OIK"):
@@ -97,7 +103,8 @@ def test_hard_layers(rng, algorithm, name):
     ],
 )
 def test_strided_layers_in_phases(rng, algorithm, shapes, last):
-    check_all_three_ops(layer(rng, **shapes, last=last, layout="KIO" if last else "OIK"), algorithm)
+    case = layer(rng, **shapes, last=last, layout="KIO" if last else "OIK")
+    assert "InPhases" in steps(check_all_three_ops(case, algorithm)["data_grad"])
 
 
 @pytest.mark.parametrize(
@@ -112,7 +119,8 @@ def test_strided_layers_in_phases(rng, algorithm, shapes, last):
     ],
 )
 def test_rows_joined_end_to_end(rng, shapes):
-    check_all_three_ops(layer(rng, **shapes), "direct")
+    plans = check_all_three_ops(layer(rng, **shapes), "direct")
+    assert "JoinedRows" in steps(plans["conv"]) and "JoinedRows" in steps(plans["data_grad"])
 
 
 def test_a_nan_does_not_wrap_around_joined_rows(rng):
@@ -120,7 +128,9 @@ def test_a_nan_does_not_wrap_around_joined_rows(rng):
     x[0, 0, 2, 5] = np.nan
     expected = np.zeros(x.shape, bool)
     expected[0, 0, 1:4, 4:] = True
-    y = jconv.conv(x, w, padding=1, groups=2, algorithm="direct")
+    conv = partial(jconv.conv, padding=1, groups=2, algorithm="direct")
+    assert "JoinedRows" in steps(dict(plans_of(conv, x, w))["conv"])
+    y = conv(x, w)
     np.testing.assert_array_equal(np.isnan(y), expected)
 
 
@@ -136,10 +146,25 @@ def tiny_tiles(monkeypatch):
 
 
 @pytest.mark.usefixtures("tiny_tiles")
-@pytest.mark.parametrize("algorithm", ["matmul", "winograd"])
-def test_tiles(algorithm):
-    for seed in range(100, 109):
-        check_all_three_ops(random_case(seed, unit_stride=algorithm == "winograd"), algorithm)
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"x": (2, 3, 41), "w": (2, 3, 7), "stride": 2, "padding": (3, -2)},
+        {"x": (1, 3, 13, 6), "w": (3, 3, 4, 3), "padding": 2, "dilation": 2},
+        {"x": (1, 2, 4, 11, 5), "w": (2, 2, 2, 3, 3), "padding": (0, 1)},
+    ],
+)
+def test_tiles(rng, shapes, last):
+    case = layer(rng, **shapes, last=last)
+    for plan in check_all_three_ops(case, "matmul").values():
+        assert 2 * steps(plan)["Product"].positions < case.y[:, 0].size
+
+
+@pytest.mark.usefixtures("tiny_tiles")
+def test_groups_a_few_at_a_time(rng):
+    case = layer(rng, (2, 9, 12), (6, 3, 4), padding=1, groups=3, layout="KIO")
+    assert all("ByGroups" in steps(plan) for plan in check_all_three_ops(case, "matmul").values())
 
 
 @pytest.mark.usefixtures("tiny_tiles")
@@ -153,7 +178,7 @@ def test_tiles(algorithm):
     ],
 )
 def test_winograd_in_bands(rng, shapes):
-    check_all_three_ops(layer(rng, **shapes), "winograd")
+    assert steps(check_all_three_ops(layer(rng, **shapes), "winograd")["conv"])["AtPoints"].band
 
 
 def test_winograd_never_holds_a_large_transformed_image():
@@ -175,26 +200,27 @@ def test_winograd_never_holds_a_large_transformed_image():
     ],
 )
 def test_large_batches_in_parts(rng, algorithm, shapes):
-    check_all_three_ops(layer(rng, **shapes), algorithm)
+    assert "ByExamples" in steps(check_all_three_ops(layer(rng, **shapes), algorithm)["data_grad"])
 
 
-@pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize(
-    "shapes",
+    ("shapes", "chosen"),
     [
-        {"x": (2, 64, 22, 21), "w": (64, 64, 3, 3), "padding": 1},
-        {"x": (1, 64, 700), "w": (64, 64, 7), "padding": 9, "dilation": 3},
-        {"x": (2, 32, 14, 14), "w": (32, 8, 3, 3), "padding": 1, "groups": 4},
-        {"x": (2, 48, 9, 9), "w": (48, 1, 5, 5), "stride": 2, "padding": 2, "groups": 48},
-        {"x": (1, 3, 96, 96), "w": (32, 3, 7, 7), "stride": 2, "padding": 3},
-        {"x": (1, 96, 60), "w": (96, 48, 64), "padding": 32, "groups": 2},
-        {"x": (2, 24, 5, 4, 3), "w": (16, 24, 1, 1, 1)},
-        {"x": (2, 128, 61), "w": (32, 64, 2), "stride": 2, "groups": 2},
-        {"x": (3, 80, 9, 8), "w": (60, 40, 1, 1), "groups": 2},
+        ({"x": (2, 64, 22, 21), "w": (64, 64, 3, 3), "padding": 1}, "winograd"),
+        ({"x": (1, 64, 700), "w": (64, 64, 7), "padding": 9, "dilation": 3}, "lax"),
+        ({"x": (2, 32, 14, 14), "w": (32, 8, 3, 3), "padding": 1, "groups": 4}, "direct"),
+        ({"x": (2, 48, 9, 9), "w": (48, 1, 5, 5), "stride": 2, "groups": 48}, "direct"),
+        ({"x": (1, 3, 96, 96), "w": (32, 3, 7, 7), "stride": 2, "padding": 3}, "matmul"),
+        ({"x": (1, 96, 60), "w": (96, 48, 64), "padding": 32, "groups": 2}, "matmul"),
+        ({"x": (2, 24, 5, 4, 3), "w": (16, 24, 1, 1, 1), "last": True}, "lax"),
+        ({"x": (2, 128, 61), "w": (32, 64, 2), "stride": 2, "groups": 2, "last": True}, "lax"),
+        ({"x": (3, 80, 9, 8), "w": (60, 40, 1, 1), "groups": 2}, "matmul"),
     ],
 )
-def test_automatic_choice_on_realistic_layers(rng, shapes, last):
-    check_all_three_ops(layer(rng, **shapes, last=last), None)
+def test_automatic_choice_on_realistic_layers(rng, shapes, chosen):
+    with jconv.options(native=False):
+        assert check_all_three_ops(layer(rng, **shapes), None)["conv"].algorithm == chosen
+        check_all_three_ops(layer(rng, **{**shapes, "last": "last" not in shapes}), None)
 
 
 @pytest.mark.parametrize("algorithm", ["matmul", "winograd"])
@@ -238,7 +264,10 @@ def test_non_finite_values_never_flow_back_in_time(rng, algorithm, op, stride):
     channels = 64 if algorithm is None else 2
     x, w = normal(rng, 1, channels, 1000), normal(rng, channels, channels, 3)
     x[..., 10] = np.inf
-    y = np.array(op(x, w, stride=stride, padding="causal", algorithm=algorithm))
+    causal = partial(op, stride=stride, padding="causal", algorithm=algorithm)
+    ((_, plan),) = plans_of(causal, x, w)
+    assert plan.algorithm == algorithm if algorithm else plan.algorithm != "winograd"
+    y = np.array(causal(x, w))
     assert np.isfinite(y[..., : 10 * stride]).all() and not np.isfinite(y[..., 10 * stride]).any()
 
 

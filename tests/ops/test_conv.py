@@ -75,9 +75,9 @@ def test_transposed_and_gradient_functions(seed):
     transposed = {**options, "output_padding": case.output_padding}
     x, y = to_layout(case.x, last), to_layout(case.y, last)
     w, w_transposed = (reorder_weight(case.w, source, layout) for source in ("OIK", "IOK"))
-    image = to_layout(oracle.scatter(case.y, case.w, case.size, **case.options), last)
+    image = to_layout(oracle.data_grad(case.y, case.w, case.size, **case.options), last)
     grid = to_layout(oracle.conv(case.x, case.w, **case.options), last)
-    dw = oracle.correlate(case.x, case.y, case.kernel, **case.options)
+    dw = oracle.weight_grad(case.x, case.y, case.kernel, **case.options)
 
     assert_close(jconv.conv_transpose(y, w_transposed, **transposed), image)
     assert_close(jconv.conv_grad_input(y, w, case.size, **options), image)
@@ -103,7 +103,7 @@ def test_output_padding_beyond_the_stride(rng, algorithm, mode):
     options = {**window, "output_padding": [2], "algorithm": algorithm}
     y, pullback = jax.vjp(lambda x, w: jconv.conv_transpose(x, w, **options), x, w)
     assert_close(y, oracle.conv_transpose(x, w, **window, output_padding=[2]))
-    dx, dw = oracle.conv(dy, w, **window)[..., :4], oracle.correlate(dy, x, (2,), **window)
+    dx, dw = oracle.conv(dy, w, **window)[..., :4], oracle.weight_grad(dy, x, (2,), **window)
     assert_close(pullback(dy), (dx, dw))
 
 
@@ -114,7 +114,7 @@ def test_padding_longer_than_the_axis(rng, mode, size):
     options = {**PLAIN_1D, "padding": [(17, 4)], "padding_mode": mode}
     y, pullback = jax.vjp(lambda x: jconv.conv(x, w, **options), x)
     assert_close(y, oracle.conv(x, w, **options))
-    assert_close(pullback(y)[0], oracle.scatter(y, w, (size,), **options))
+    assert_close(pullback(y)[0], oracle.data_grad(y, w, (size,), **options))
 
 
 @pytest.mark.parametrize(
@@ -216,7 +216,10 @@ def test_wide_and_complex_dtypes(rng, algorithm, dtype, tolerance):
         y, pullback = jax.vjp(lambda x, w: jconv.conv(x, w, algorithm=algorithm), x, w)
         results = y, *pullback(dy)
     assert {result.dtype.name for result in results} == {dtype}
-    gradients = oracle.scatter(dy, w, (7,), **PLAIN_1D), oracle.correlate(x, dy, (3,), **PLAIN_1D)
+    gradients = (
+        oracle.data_grad(dy, w, (7,), **PLAIN_1D),
+        oracle.weight_grad(x, dy, (3,), **PLAIN_1D),
+    )
     assert_close(results, (oracle.conv(x, w, **PLAIN_1D), *gradients), tolerance)
 
 
@@ -234,6 +237,9 @@ def test_explain_lists_forward_and_backward_ops():
     ]
     assert records[1].shapes == ((2, 4, 8), (4, 1, 3), (2, 1, 17))
     assert len(str(records).splitlines()) == 3
+    op, _, _, algorithm = record = records[0]
+    assert (op, algorithm, record.backend) == ("conv", "direct", "xla")
+    assert record.reason == "named in the call"
     assert sorted(record.op for record in jconv.explain(jax.grad(loss, 1), x, w)) == [
         "conv",
         "conv_grad_weight",

@@ -11,9 +11,11 @@ import oracle
 import pytest
 from cases import assert_close, integers, normal, random_case, reorder_weight, signal, to_layout
 from numpy.testing import assert_array_equal
+from plans import plans_of
 
 import jconv
 from jconv import quant
+from jconv._src import compat
 from jconv.quant import FixedPoint, QArray
 
 every_rounding = pytest.mark.parametrize("rounding", ["onnx", "glow", "tflite"])
@@ -55,7 +57,7 @@ def test_sums_are_exact(seed):
     data = QArray(to_layout(y, last), 1.0, x_zero)
     sums = quant.conv_transpose(data, weight, output_padding=case.output_padding, **options)
     centred = w.astype(int) - zero.reshape(1, -1, *ones)
-    expected = oracle.scatter(y.astype(int) - x_zero, centred, case.size, **case.options)
+    expected = oracle.data_grad(y.astype(int) - x_zero, centred, case.size, **case.options)
     assert_array_equal(sums.values, to_layout(expected, last))
 
 
@@ -91,7 +93,10 @@ def test_wide_channels_last_layers_stay_in_8_bits(rng, algorithm, channels, made
     assert_array_equal(compiled(x, w), to_layout(expected, True))
     text = compiled.as_text()
     images = re.findall(r" convolution\((%[\w.]+)", text)
-    assert images or algorithm is None
+    # The automatic choice takes lax only where XLA has an int8 kernel for it.
+    by_lax = algorithm == "lax" or (compat.NEW_XLA and padding <= 1)
+    assert plans_of(sums, x, w)[0][1].algorithm == ("lax" if by_lax else "matmul")
+    assert images or not by_lax
     assert all(f"{image} = s8[" in text for image in images)
 
 

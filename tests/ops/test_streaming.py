@@ -70,7 +70,8 @@ def test_any_chunking_of_a_transposed_convolution(seed):
     stride, dilation, groups = options.values()
     x, bias = normal(rng, 2, len(w), 6), normal(rng, groups * w.shape[1])
     expected = (
-        oracle.scatter(x, w, (6 * stride,), [stride], [(0, 99)], [dilation], groups) + bias[:, None]
+        oracle.data_grad(x, w, (6 * stride,), [stride], [(0, 99)], [dilation], groups)
+        + bias[:, None]
     )
     ops = (jconv.causal_conv_transpose1d, jconv.causal_conv_transpose1d_update)
     cuts, operands = np.sort(rng.integers(0, 7, 3)), (to_layout(x, last), w, bias)

@@ -145,6 +145,6 @@ def test_data_parallel_step_across_two_processes(rng, tmp_path):
         for worker in workers:
             worker.kill()
     window = ([2], [(1, 1)], [1])
-    gradient = oracle.correlate(2 * oracle.conv_transpose(x, w, *window), x, (4,), *window)
+    gradient = oracle.weight_grad(2 * oracle.conv_transpose(x, w, *window), x, (4,), *window)
     for rank in range(2):
         assert_close(np.load(tmp_path / f"weight{rank}.npy"), w - 0.01 * gradient)

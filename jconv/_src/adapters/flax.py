@@ -8,7 +8,7 @@ from jax import Array
 from jconv._src.arguments.entry import frozen
 from jconv._src.arguments.windows import per_axis, read_groups, read_name, read_padding
 from jconv._src.core.geometry import Ints, Pair, extent, named_cropping
-from jconv._src.core.layouts import mirror_weight, permute
+from jconv._src.core.layouts import as_transposed_weight
 from jconv._src.errors import BadValueError
 from jconv._src.ops.conv import conv_transpose
 
@@ -49,7 +49,7 @@ def apply_transposed(layer: Any, x: Array, kernel: Array, bias: Array | None) ->
         padding = read_padding(padding, rank)
     spans = map(extent, kernel.shape[:rank], dilation)
     if not layer.transpose_kernel:
-        kernel = permute(mirror_weight(permute(kernel, "KIO", "OIK"), groups), "IOK", "KOI")
+        kernel = as_transposed_weight(kernel, "KIO", groups)
     y = conv_transpose(
         x,
         kernel,
@@ -60,7 +60,7 @@ def apply_transposed(layer: Any, x: Array, kernel: Array, bias: Array | None) ->
         dilation=dilation,
         padding_mode="circular" if padding[0] == "circular" else "zeros",
         channels_last=True,
-        weight_layout="KOI",
+        weight_layout="KOI" if layer.transpose_kernel else "KIO",
         precision=layer.precision,
         out_dtype=layer.preferred_element_type,
     )

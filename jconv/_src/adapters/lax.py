@@ -13,7 +13,12 @@ from jax.typing import DTypeLike
 
 from jconv._src.arguments.entry import frozen
 from jconv._src.core.geometry import extent
-from jconv._src.core.layouts import mirror_weight, permute
+from jconv._src.core.layouts import (
+    as_transposed_weight,
+    permute,
+    permuted_shape,
+    swap_letters,
+)
 from jconv._src.ops import conv as conv_ops
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
@@ -35,9 +40,28 @@ def conv_general_dilated(
 ) -> Array:
     """`jax.lax.conv_general_dilated`, by jconv's algorithms. Fits Flax's `conv_general_dilated=`.
 
+    >>> import jconv, jax.numpy as jnp
     >>> x, w = jnp.array([[[1.0, 2.0, 3.0]]]), jnp.array([[[1.0, 10.0]]])
-    >>> conv_general_dilated(x, w, (1,), "VALID").tolist()
+    >>> jconv.lax.conv_general_dilated(x, w, (1,), "VALID").tolist()
     [[[21.0, 32.0]]]
+
+    Args:
+        lhs: The data, with the axes that `dimension_numbers` gives.
+        rhs: The kernel, likewise.
+        window_strides: The step between windows, per axis.
+        padding: A name of lax's, or one `(before, after)` pair per axis.
+        lhs_dilation: The step between the cells of `lhs`, per axis.
+        rhs_dilation: The step between taps, per axis.
+        dimension_numbers: The axes of `lhs`, `rhs` and the result, such as ("NHWC", "HWIO",
+            "NHWC").
+        feature_group_count: The number of independent blocks of channels.
+        batch_group_count: The number of independent blocks of the batch.
+        precision: As in `jax.lax`.
+        preferred_element_type: The result's dtype.
+        out_sharding: The result's sharding on a mesh with explicit axes.
+
+    Returns:
+        An array with the axes that `dimension_numbers` gives.
     """
     options = _static(
         window_strides=window_strides,
@@ -67,9 +91,26 @@ def conv_transpose(
 ) -> Array:
     """`jax.lax.conv_transpose`, by jconv's algorithms.
 
+    >>> import jconv, jax.numpy as jnp
     >>> x, w = jnp.array([[[1.0], [2.0]]]), jnp.array([[[1.0]], [[10.0]]])
-    >>> conv_transpose(x, w, (2,), "VALID").ravel().tolist()
+    >>> jconv.lax.conv_transpose(x, w, (2,), "VALID").ravel().tolist()
     [10.0, 1.0, 20.0, 2.0]
+
+    Args:
+        lhs: The data, with the axes that `dimension_numbers` gives.
+        rhs: The kernel, likewise.
+        strides: The step between stamps, per axis.
+        padding: A name of lax's, or one `(before, after)` pair per axis.
+        rhs_dilation: The step between taps, per axis.
+        dimension_numbers: The axes of `lhs`, `rhs` and the result, such as ("NHWC", "HWIO",
+            "NHWC").
+        transpose_kernel: Whether to flip `rhs` and swap its channel axes.
+        precision: As in `jax.lax`.
+        preferred_element_type: The result's dtype.
+        use_consistent_padding: Whether `padding` is that of the convolution being transposed.
+
+    Returns:
+        An array with the axes that `dimension_numbers` gives.
     """
     options = _static(
         strides=strides,
@@ -102,24 +143,28 @@ def _route(function: Any, static: tuple[tuple[str, Any], ...], x: Array, w: Arra
     x_spec, w_spec, y_spec = params["dimension_numbers"]
     last = x_spec[1] == x.ndim - 1
     layout = "NSC" if last else "NCS"
-    taps_last = w.ndim - 1 in w_spec[2:]
-    x, w = permute(x.transpose(x_spec), "NCS", layout), w.transpose(w_spec)
+    # The layout nearest to lax's, so that the usual orders of axes need no transpose.
+    weight_layout = "".join(sorted("OIK", key=lambda letter: w_spec["OIK".index(letter)]))
+    x = permute(x.transpose(x_spec), "NCS", layout)
+    w = permute(w.transpose(w_spec), "OIK", weight_layout)
     groups = params["feature_group_count"]
     padding, stride = params["padding"], params["window_strides"]
     op: Any = conv_ops.conv
-    source = "OIK"
     if options.get("transpose_kernel") or max(params["lhs_dilation"]) > 1:
-        op, source, stride = conv_ops.conv_transpose, "IOK", params["lhs_dilation"]
-        w = w if options.get("transpose_kernel") else mirror_weight(w, groups)
-        spans = map(extent, w.shape[2:], params["rhs_dilation"])
+        op, stride = conv_ops.conv_transpose, params["lhs_dilation"]
+        kernel = permuted_shape(w.shape, weight_layout, "OIK")[2:]
+        if options.get("transpose_kernel"):
+            weight_layout = swap_letters(weight_layout)
+        else:
+            w = as_transposed_weight(w, weight_layout, groups)
+        spans = map(extent, kernel, params["rhs_dilation"])
         padding = [
             (n - 1 - before, n - 1 - after)
             for n, (before, after) in zip(spans, padding, strict=True)
         ]
-    weight_layout = source if taps_last else "KIO"
     y = op(
         x,
-        permute(w, source, weight_layout),
+        w,
         stride=stride,
         padding=padding,
         dilation=params["rhs_dilation"],

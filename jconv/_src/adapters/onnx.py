@@ -39,8 +39,23 @@ def conv(
 ) -> Array:
     """Conv.
 
-    >>> conv(np.float32([[[1, 2, 3]]]), np.float32([[[1, 10]]]), pads=[1, 0]).tolist()
+    >>> import jconv, numpy as np
+    >>> jconv.onnx.conv(np.float32([[[1, 2, 3]]]), np.float32([[[1, 10]]]), pads=[1, 0]).tolist()
     [[[10.0, 21.0, 32.0]]]
+
+    Args:
+        X: `(N, C, *spatial)`.
+        W: `(C_out, C // group, *kernel)`.
+        B: `(C_out,)`.
+        auto_pad: "NOTSET", "VALID", "SAME_UPPER" or "SAME_LOWER".
+        dilations: One per spatial axis; by default 1.
+        group: The number of independent blocks of channels.
+        kernel_shape: If given, it must be the weight's.
+        pads: The beginning of each spatial axis, then the end of each; by default 0.
+        strides: One per spatial axis; by default 1.
+
+    Returns:
+        `(N, C_out, *out_spatial)`.
     """
     window = Window.read(X, W, auto_pad, dilations, kernel_shape, pads, strides)
     return conv_ops.conv(X, W, B, groups=group, **window.conv_options())
@@ -61,7 +76,29 @@ def conv_transpose(
     pads: _Ints = None,
     strides: _Ints = None,
 ) -> Array:
-    """ConvTranspose. `output_shape` may add zeros, and the output may be empty."""
+    """ConvTranspose. `output_shape` may add zeros, and the output may be empty.
+
+    >>> import jconv, numpy as np
+    >>> x, w = np.float32([[[1, 2]]]), np.float32([[[1, 10]]])
+    >>> jconv.onnx.conv_transpose(x, w, strides=[2]).tolist()
+    [[[1.0, 10.0, 2.0, 20.0]]]
+
+    Args:
+        X: `(N, C, *spatial)`.
+        W: `(C, C_out // group, *kernel)`.
+        B: `(C_out,)`.
+        auto_pad: "NOTSET", "VALID", "SAME_UPPER" or "SAME_LOWER".
+        dilations: One per spatial axis; by default 1.
+        group: The number of independent blocks of channels.
+        kernel_shape: If given, it must be the weight's.
+        output_padding: Cells added at the end of each axis; below `max(stride, dilation)`.
+        output_shape: The spatial size of the result, in place of `pads`.
+        pads: The beginning of each spatial axis, then the end of each; by default 0.
+        strides: One per spatial axis; by default 1.
+
+    Returns:
+        `(N, C_out, *out_spatial)`.
+    """
     window = Window.read(X, W, auto_pad, dilations, kernel_shape, pads, strides)
     size = np.shape(X)[2:]
     cuts, lengths = window.transposed_output(size, output_padding, output_shape)
@@ -87,7 +124,23 @@ def col2im(
     pads: _Ints = None,
     strides: _Ints = None,
 ) -> Array:
-    """Col2Im."""
+    """Col2Im.
+
+    >>> import jconv, numpy as np
+    >>> jconv.onnx.col2im(np.float32([[[1, 2], [10, 20]]]), [3], [2]).tolist()
+    [[[1.0, 12.0, 20.0]]]
+
+    Args:
+        input: `(N, C * prod(block_shape), blocks)`.
+        image_shape: The spatial size of the result.
+        block_shape: The taps on each axis.
+        dilations: One per spatial axis; by default 1.
+        pads: The beginning of each spatial axis, then the end of each; by default 0.
+        strides: One per spatial axis; by default 1.
+
+    Returns:
+        `(N, C, *image_shape)`.
+    """
     rank = np.size(image_shape)
     return patches_ops.fold(
         input,
@@ -108,7 +161,22 @@ def pad(
     *,
     mode: str | bytes = "constant",
 ) -> Array:
-    """Pad, on any axes of an array of any rank."""
+    """Pad, on any axes of an array of any rank.
+
+    >>> import jconv, numpy as np
+    >>> jconv.onnx.pad(np.int32([1, 2, 3]), [1, 2], mode="edge").tolist()
+    [1, 1, 2, 3, 3, 3]
+
+    Args:
+        data: An array of any shape.
+        pads: The beginning of each of `axes`, then the end of each. Negative amounts crop.
+        constant_value: The scalar that fills the border in mode "constant".
+        axes: By default all.
+        mode: "constant", "reflect", "edge" or "wrap".
+
+    Returns:
+        `data` with longer or shorter axes.
+    """
     y, mode = jnp.asarray(data), text("mode", mode, ("constant", "reflect", "edge", "wrap"))
     given = tuple(range(y.ndim)) if axes is None else frozen("axes", axes)
     chosen = [axis % y.ndim for axis in given if -y.ndim <= axis < y.ndim]
@@ -143,7 +211,28 @@ def conv_integer(
     pads: _Ints = None,
     strides: _Ints = None,
 ) -> Array:
-    """ConvInteger: the exact int32 sums."""
+    """ConvInteger: the exact int32 sums.
+
+    >>> import jconv, numpy as np
+    >>> x, w = np.uint8([[[11, 12, 13]]]), np.int8([[[1, 10]]])
+    >>> jconv.onnx.conv_integer(x, w, np.uint8(10)).tolist()
+    [[[21, 32]]]
+
+    Args:
+        x: `(N, C, *spatial)`, int8 or uint8.
+        w: `(C_out, C // group, *kernel)`, int8 or uint8.
+        x_zero_point: A scalar.
+        w_zero_point: A scalar, or `(C_out,)`.
+        auto_pad: "NOTSET", "VALID", "SAME_UPPER" or "SAME_LOWER".
+        dilations: One per spatial axis; by default 1.
+        group: The number of independent blocks of channels.
+        kernel_shape: If given, it must be the weight's.
+        pads: The beginning of each spatial axis, then the end of each; by default 0.
+        strides: One per spatial axis; by default 1.
+
+    Returns:
+        `(N, C_out, *out_spatial)`.
+    """
     window = Window.read(x, w, auto_pad, dilations, kernel_shape, pads, strides)
     data = QArray(x, 1.0, 0 if x_zero_point is None else x_zero_point)
     weight = QArray(w, 1.0, 0 if w_zero_point is None else w_zero_point, axis=0)
@@ -169,7 +258,33 @@ def qlinear_conv(
     pads: _Ints = None,
     strides: _Ints = None,
 ) -> Array:
-    """QLinearConv, rounded as ONNX Runtime does. The result has the dtype of `y_zero_point`."""
+    """QLinearConv, rounded as ONNX Runtime does. The result has the dtype of `y_zero_point`.
+
+    >>> import jconv, numpy as np
+    >>> x, w, zero = np.int8([[[2, 4, 6]]]), np.int8([[[1, 10]]]), np.int8(0)
+    >>> jconv.onnx.qlinear_conv(x, 0.5, zero, w, 1.0, zero, 1.0, zero).tolist()
+    [[[21, 32]]]
+
+    Args:
+        x: `(N, C, *spatial)`, int8 or uint8.
+        x_scale: A scalar.
+        x_zero_point: A scalar.
+        w: `(C_out, C // group, *kernel)`, int8 or uint8.
+        w_scale: A scalar, or `(C_out,)`.
+        w_zero_point: A scalar, or `(C_out,)`.
+        y_scale: A scalar.
+        y_zero_point: A scalar, int8 or uint8.
+        B: `(C_out,)`, int32 at the scale `x_scale * w_scale`.
+        auto_pad: "NOTSET", "VALID", "SAME_UPPER" or "SAME_LOWER".
+        dilations: One per spatial axis; by default 1.
+        group: The number of independent blocks of channels.
+        kernel_shape: If given, it must be the weight's.
+        pads: The beginning of each spatial axis, then the end of each; by default 0.
+        strides: One per spatial axis; by default 1.
+
+    Returns:
+        `(N, C_out, *out_spatial)`.
+    """
     window = Window.read(x, w, auto_pad, dilations, kernel_shape, pads, strides)
     return quant_ops.conv(
         QArray(x, x_scale, x_zero_point),
@@ -193,7 +308,25 @@ def causal_conv_with_state(
     activation: str | bytes = "none",
     dilation: int = 1,
 ) -> tuple[Array, Array]:
-    """CausalConvWithState. Returns the output and the present state."""
+    """CausalConvWithState. Returns the output and the present state.
+
+    >>> import jconv, numpy as np
+    >>> x, w = np.float32([[[1, 2]]]), np.float32([[[1, 10]]])
+    >>> y, state = jconv.onnx.causal_conv_with_state(x, w)
+    >>> y.tolist(), state.tolist()
+    ([[[10.0, 21.0]]], [[[2.0]]])
+
+    Args:
+        input: `(N, C, L)`.
+        weight: `(C, 1, K)`.
+        bias: `(C,)`.
+        past_state: `(N, C, dilation * (K - 1))`, or None for zeros.
+        activation: "none", "silu" or "swish".
+        dilation: The step between taps.
+
+    Returns:
+        `(N, C, L)`, and a state like `past_state`.
+    """
     name = text("activation", activation, ("none", "silu", "swish"))
     return streaming_ops.causal_conv1d_update(
         input,

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, auto_axes
 
+from jconv._src import compat
 from jconv._src.arguments.activations import AwaitingActivation, activate_later, is_callers_function
 from jconv._src.errors import BadTypeError, names_errors
 
@@ -80,7 +81,7 @@ def _operand(name: str, value: Any) -> Any:
 
 def concrete(value: Any) -> np.ndarray | None:
     """An argument's values, unless it is absent or traced."""
-    return None if value is None or isinstance(value, jax.core.Tracer) else np.asarray(value)
+    return None if value is None or compat.is_traced(value) else np.asarray(value)
 
 
 def frozen(name: str, value: Any) -> Any:
@@ -89,7 +90,7 @@ def frozen(name: str, value: Any) -> Any:
         return value
     if isinstance(value, list | tuple | range):
         return tuple([frozen(name, item) for item in value])
-    if isinstance(value, jax.core.Tracer):
+    if compat.is_traced(value):
         raise BadTypeError(
             f"{name} is traced, but it must be known when tracing. Close over it, or list it in "
             "jax.jit's static_argnames."

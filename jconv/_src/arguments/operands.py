@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jconv._src import compat
 from jconv._src.arguments.qarray import QArray
 from jconv._src.arguments.windows import read_name
 from jconv._src.core.dtypes import common_dtype
 from jconv._src.core.geometry import Geometry, Ints
-from jconv._src.core.layouts import axes_of, permute
+from jconv._src.core.layouts import axes_of
 from jconv._src.core.problem import Precision
 from jconv._src.errors import BadTypeError, BadValueError
 
@@ -54,14 +55,14 @@ def weight_array(weight: Any) -> Array:
     return weight.dequantize() if isinstance(weight, QArray) else as_array("weight", weight)
 
 
-def read_weight(weight: Any, layout: str, transposed: bool) -> Array:
+def read_weight(weight: Any, layout: str) -> Array:
     weight = weight_array(weight)
     if not 3 <= weight.ndim <= 5 or 0 in weight.shape:
         raise BadValueError(
             f"weight has shape {weight.shape}, but it needs two channel axes and 1 to 3 kernel "
             f"axes, none of them empty, in the order {layout!r}."
         )
-    return permute(weight, layout, default_layout(transposed))
+    return weight
 
 
 def layout_hint(
@@ -155,7 +156,7 @@ def result_dtype(out_dtype: Any, **arrays: Any) -> tuple[np.dtype, np.dtype]:
 
 def read_precision(precision: Any) -> Precision:
     if precision is None:
-        level = _PRECISION_NAMES.get(jax.config.values["jax_default_matmul_precision"])
+        level = _PRECISION_NAMES.get(compat.default_matmul_precision())
         return None if level is None else (level, level)
     first, second = (
         level

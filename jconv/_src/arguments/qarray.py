@@ -72,7 +72,8 @@ def along(parameter: Array, axis: int | None, ndim: int) -> Array:
 class QArray:
     """Integers that stand for `(values - zero_point) * scale`. A pytree.
 
-    >>> QArray(np.uint8([10, 14]), scale=0.5, zero_point=10).dequantize().tolist()
+    >>> import jconv, numpy as np
+    >>> jconv.quant.QArray(np.uint8([10, 14]), scale=0.5, zero_point=10).dequantize().tolist()
     [0.0, 2.0]
 
     Attributes:

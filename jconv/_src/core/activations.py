@@ -25,8 +25,13 @@ def _number(owner: str, name: str, value: float) -> float:
 class Clip:
     """The activation min(max(y, low), high).
 
-    >>> Clip(0, 1)(jnp.array([-1.0, 0.5, 2.0])).tolist()
+    >>> import jconv, jax.numpy as jnp
+    >>> jconv.Clip(0, 1)(jnp.array([-1.0, 0.5, 2.0])).tolist()
     [0.0, 0.5, 1.0]
+
+    Attributes:
+        low: The least result; may be -inf.
+        high: The greatest result; may be inf.
     """
 
     low: float
@@ -47,8 +52,12 @@ class Clip:
 class LeakyRelu:
     """The activation y if y > 0, else alpha*y.
 
-    >>> LeakyRelu(0.25)(jnp.array([-4.0, 4.0])).tolist()
+    >>> import jconv, jax.numpy as jnp
+    >>> jconv.LeakyRelu(0.25)(jnp.array([-4.0, 4.0])).tolist()
     [-1.0, 4.0]
+
+    Attributes:
+        alpha: The slope below zero.
     """
 
     alpha: float = 0.01

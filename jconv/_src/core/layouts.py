@@ -2,6 +2,8 @@
 
 from jax import Array, lax
 
+from jconv._src.core.geometry import Ints
+
 
 def axes_of(layout: str, ndim: int) -> dict[str, range]:
     """Map each letter of a layout to its axes. K (kernel) and S (spatial) stand for one per rank.
@@ -18,9 +20,36 @@ def axes_of(layout: str, ndim: int) -> dict[str, range]:
     return axes
 
 
+def _axis_order(ndim: int, source: str, target: str) -> list[int]:
+    axes = axes_of(source, ndim)
+    return [axis for letter in target for axis in axes[letter]]
+
+
 def permute(array: Array, source: str, target: str) -> Array:
-    axes = axes_of(source, array.ndim)
-    return lax.transpose(array, [axis for letter in target for axis in axes[letter]])
+    return lax.transpose(array, _axis_order(array.ndim, source, target))
+
+
+def permuted_shape(shape: Ints, source: str, target: str) -> Ints:
+    return tuple(shape[axis] for axis in _axis_order(len(shape), source, target))
+
+
+def swap_letters(weight_layout: str) -> str:
+    """The same axes as the transposed op sees them, for which inputs are outputs."""
+    return weight_layout.translate(str.maketrans("OI", "IO"))
+
+
+def as_transposed_weight(w: Array, layout: str, groups: int) -> Array:
+    """Turn the weight of a convolution with input dilation into that of a transposed one.
+
+    The layout stays. The taps are flipped, and the groups move from the O axis to the I axis.
+    """
+    w = lax.rev(w, axes_of(layout, w.ndim)["K"])
+    if groups == 1:
+        return w
+    w = split_axis(w, axes_of(layout, w.ndim)["O"][0], groups)
+    w = permute(w, layout.replace("O", "GO"), layout.replace("I", "GI"))
+    axis = axes_of(layout, w.ndim - 1)["I"][0]
+    return lax.collapse(w, axis, axis + 2)
 
 
 def split_axis(array: Array, axis: int, count: int) -> Array:

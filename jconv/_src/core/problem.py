@@ -15,6 +15,7 @@ from jax import lax
 
 from jconv._src.core.dtypes import accumulation_dtype
 from jconv._src.core.geometry import Geometry, Ints
+from jconv._src.core.layouts import permuted_shape
 
 Op = Literal["conv", "data_grad", "weight_grad"]
 Precision = tuple[lax.Precision, lax.Precision] | None
@@ -34,8 +35,7 @@ class Problem:
     out_dtype: np.dtype
     precision: Precision
     causal: bool  # No result may depend on a later sample, not even by rounding.
-    weight_order: str  # In the caller's memory: O (y channels), I (x channels) and K (the kernel).
-    platform: str
+    weight_order: str  # Of O (y channels), I (x channels per group) and K (the kernel).
 
     @property
     def x_shape(self) -> Ints:
@@ -49,14 +49,23 @@ class Problem:
 
     @property
     def w_shape(self) -> Ints:
+        """The weight's shape in the order "OIK"."""
         return (self.geometry.groups * self.y_channels, self.x_channels, *self.geometry.kernel)
+
+    @property
+    def stored_w_shape(self) -> Ints:
+        return permuted_shape(self.w_shape, "OIK", self.weight_order)
 
     @property
     def shapes(self) -> tuple[Ints, Ints, Ints]:
         """The shapes of the two operands and of the result."""
-        shapes = {"x": self.x_shape, "y": self.y_shape, "w": self.w_shape}
+        shapes = {"x": self.x_shape, "y": self.y_shape, "w": self.stored_w_shape}
         first, second, result = (shapes[name] for name in ARRAYS[self.op])
         return first, second, result
+
+    @property
+    def is_empty(self) -> bool:
+        return any(0 in shape for shape in self.shapes)
 
     @property
     def positions(self) -> int:
@@ -65,7 +74,7 @@ class Problem:
 
     @property
     def summed_channels(self) -> int:
-        """The channels per group of the first operand, over which a convolution or a data gradient sums."""
+        """The channels per group that a convolution or a data gradient sums over."""
         return self.y_channels if self.op == "data_grad" else self.x_channels
 
     @property
@@ -116,6 +125,12 @@ class Problem:
 
     def with_layout(self, channels_last: bool) -> Self:
         return replace(self, geometry=replace(self.geometry, channels_last=channels_last))
+
+    def in_other_layout(self) -> Self:
+        return self.with_layout(not self.geometry.channels_last)
+
+    def with_groups(self, groups: int) -> Self:
+        return replace(self, geometry=replace(self.geometry, groups=groups))
 
     def mirrored(self) -> Self:
         """The same sums with x and y swapped and the weight mirrored. Needs stride 1."""

@@ -103,7 +103,8 @@ class Stream:
             dilation=ones,
             padding=unpadded,
         )
-        return self.epilogue.sums(self.layer, plane, columns, self.w[..., None]).squeeze(self.axis)
+        w = jnp.expand_dims(self.w, self.layer.weight_layout.index("K") + 1)
+        return self.epilogue.sums(self.layer, plane, columns, w).squeeze(self.axis)
 
 
 def number_runs(segment_ids: Array, first_id: Array) -> Array:

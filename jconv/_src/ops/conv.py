@@ -39,8 +39,9 @@ def conv(
 ) -> Array:
     """Convolution as in PyTorch and ONNX, with as many spatial axes as `weight` has kernel axes.
 
+    >>> import jconv, numpy as np
     >>> x, weight = np.float32([[1, 2, 3, 4]]), np.float32([[[1, 10, 100]]])
-    >>> conv(x, weight, stride=2, padding="same").tolist()
+    >>> jconv.conv(x, weight, stride=2, padding="same").tolist()
     [[321.0, 43.0]]
 
     Args:
@@ -58,7 +59,10 @@ def conv(
         weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
         precision: As in `jax.lax`. "highest" also rules out Winograd's algorithm.
         out_dtype: The result's dtype; by default what the arrays promote to.
-        algorithm: None chooses; "lax", "matmul", "direct" or "winograd" runs that one or raises.
+        algorithm: None chooses. A name runs that algorithm, or raises and says why it cannot.
+
+    Returns:
+        `(..., C_out, *out_spatial)`.
     """
     layer = Layer.read(
         "conv", groups, channels_last, weight_layout, padding_mode, precision, algorithm
@@ -89,22 +93,42 @@ def conv_transpose(
 ) -> Array:
     """Transposed convolution as in PyTorch and ONNX: each input cell stamps the kernel.
 
+    >>> import jconv, numpy as np
     >>> x, weight = np.float32([[1, 2, 3]]), np.float32([[[1, 10, 100]]])
-    >>> conv_transpose(x, weight, stride=2).tolist()
+    >>> jconv.conv_transpose(x, weight, stride=2).tolist()
     [[1.0, 10.0, 102.0, 20.0, 203.0, 30.0, 300.0]]
 
-    The arguments are those of `conv`, but for these:
-
     Args:
+        x: `(..., C, *spatial)`, with any number of batch axes.
         weight: `(C, C_out // groups, *kernel)`, or as `weight_layout` says.
+        bias: `(C_out,)` or `(C_out, 1, ...)`.
+        stride: The step between stamps; an int, or one per axis.
         padding: What is cropped from the output. A name other than "valid" makes the output
             `stride` times as long as the input.
         output_padding: Cells added at the end of each axis; below `max(stride, dilation)`.
+        groups: The number of independent blocks of channels.
+        dilation: The step between taps; an int, or one per axis.
         output_size: The spatial size of the result, in place of `output_padding`.
         padding_mode: Other modes than "zeros" add the cropped cells to those they would repeat.
+        activation: A name, `Clip`, `LeakyRelu` or any function, applied after the bias.
+        channels_last: Whether the channel axis of the data and of the result comes last.
+        weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
+        precision: As in `jax.lax`. "highest" also rules out Winograd's algorithm.
+        out_dtype: The result's dtype; by default what the arrays promote to.
+        algorithm: None chooses. A name runs that algorithm, or raises and says why it cannot.
+
+    Returns:
+        `(..., C_out, *out_spatial)`.
     """
     layer = Layer.read(
-        "conv_transpose", groups, channels_last, weight_layout, padding_mode, precision, algorithm
+        "conv_transpose",
+        groups,
+        channels_last,
+        weight_layout,
+        padding_mode,
+        precision,
+        algorithm,
+        transposed=True,
     )
     place = stamping(stride, padding, dilation, channels_last, output_padding, output_size)
     return _convolve(layer, place, x, weight, Epilogue(x, weight, bias, activation, out_dtype))
@@ -135,8 +159,14 @@ def _with_rank(op: Callable[P, Array], rank: int) -> Callable[P, Array]:
 
 
 conv1d = _with_rank(conv, 1)
+"""`conv` that insists on a 1-D kernel."""
 conv2d = _with_rank(conv, 2)
+"""`conv` that insists on a 2-D kernel."""
 conv3d = _with_rank(conv, 3)
+"""`conv` that insists on a 3-D kernel."""
 conv_transpose1d = _with_rank(conv_transpose, 1)
+"""`conv_transpose` that insists on a 1-D kernel."""
 conv_transpose2d = _with_rank(conv_transpose, 2)
+"""`conv_transpose` that insists on a 2-D kernel."""
 conv_transpose3d = _with_rank(conv_transpose, 3)
+"""`conv_transpose` that insists on a 3-D kernel."""

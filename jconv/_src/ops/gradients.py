@@ -13,7 +13,6 @@ from jconv._src.arguments.entry import public_op
 from jconv._src.arguments.operands import (
     as_array,
     channel_count,
-    default_layout,
     read_weight,
     result_dtype,
     spatial_size,
@@ -31,7 +30,6 @@ from jconv._src.arguments.windows import (
 )
 from jconv._src.core.dtypes import accumulation_dtype
 from jconv._src.core.geometry import Geometry
-from jconv._src.core.layouts import permute
 from jconv._src.errors import BadValueError
 from jconv._src.ops.layer import Layer
 
@@ -55,10 +53,29 @@ def conv_grad_input(
 ) -> Array:
     """The gradient of `conv` in `x`, whose spatial size was `input_size`.
 
-    >>> import numpy as np
+    >>> import jconv, numpy as np
     >>> dy, weight = np.float32([[[1, 2]]]), np.float32([[[1, 10]]])
-    >>> conv_grad_input(dy, weight, (3,)).tolist()
+    >>> jconv.conv_grad_input(dy, weight, (3,)).tolist()
     [[[1.0, 12.0, 20.0]]]
+
+    Args:
+        dy: `(N, C_out, *out_spatial)`, the gradient of the forward call's result.
+        weight: `(C_out, C // groups, *kernel)`, or as `weight_layout` says. It is not flipped.
+        input_size: The spatial size of `x` in the forward call.
+        stride: The step between windows; an int, or one per axis.
+        padding: An int, one int or `(before, after)` pair per axis (negative crops), "valid",
+            "same", "same_upper", "same_lower" or "causal".
+        dilation: The step between taps; an int, or one per axis.
+        groups: The number of independent blocks of channels.
+        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        channels_last: Whether the channel axis of the data and of the result comes last.
+        weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
+        precision: As in `jax.lax`. "highest" also rules out Winograd's algorithm.
+        out_dtype: The result's dtype; by default what the arrays promote to.
+        algorithm: None chooses. A name runs that algorithm, or raises and says why it cannot.
+
+    Returns:
+        `(N, C, *input_size)`.
     """
     layer = Layer.read(
         "conv", groups, channels_last, weight_layout, padding_mode, precision, algorithm
@@ -86,10 +103,29 @@ def conv_grad_weight(
 ) -> Array:
     """The gradient of `conv` in `weight`, in the order that `weight_layout` names.
 
-    >>> import numpy as np
+    >>> import jconv, numpy as np
     >>> x, dy = np.float32([[[1, 2, 3]]]), np.float32([[[1, 10]]])
-    >>> conv_grad_weight(x, dy, 2).tolist()
+    >>> jconv.conv_grad_weight(x, dy, 2).tolist()
     [[[21.0, 32.0]]]
+
+    Args:
+        x: `(N, C, *spatial)`.
+        dy: `(N, C_out, *out_spatial)`, the gradient of the forward call's result.
+        kernel_size: The number of taps; an int, or one per axis.
+        stride: The step between windows; an int, or one per axis.
+        padding: An int, one int or `(before, after)` pair per axis (negative crops), "valid",
+            "same", "same_upper", "same_lower" or "causal".
+        dilation: The step between taps; an int, or one per axis.
+        groups: The number of independent blocks of channels.
+        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        channels_last: Whether the channel axis of the data and of the result comes last.
+        weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
+        precision: As in `jax.lax`. "highest" also rules out Winograd's algorithm.
+        out_dtype: The result's dtype; by default what the arrays promote to.
+        algorithm: None chooses. A name runs that algorithm, or raises and says why it cannot.
+
+    Returns:
+        `(C_out, C // groups, *kernel_size)`, or as `weight_layout` says.
     """
     layer = Layer.read(
         "conv", groups, channels_last, weight_layout, padding_mode, precision, algorithm
@@ -119,13 +155,40 @@ def conv_transpose_grad_input(
 ) -> Array:
     """The gradient of `conv_transpose` in `x`, whose spatial size was `input_size`.
 
-    >>> import numpy as np
+    >>> import jconv, numpy as np
     >>> dy, weight = np.float32([[[1, 2, 3, 4]]]), np.float32([[[1, 10]]])
-    >>> conv_transpose_grad_input(dy, weight, (2,), stride=2).tolist()
+    >>> jconv.conv_transpose_grad_input(dy, weight, (2,), stride=2).tolist()
     [[[21.0, 43.0]]]
+
+    Args:
+        dy: `(N, C_out, *out_spatial)`, the gradient of the forward call's result.
+        weight: `(C, C_out // groups, *kernel)`, or as `weight_layout` says.
+        input_size: The spatial size of `x` in the forward call.
+        stride: The step between stamps; an int, or one per axis.
+        padding: What is cropped from the output, in any form that `conv` takes.
+        output_padding: Cells added at the end of each axis; below `max(stride, dilation)`.
+        output_size: The forward call's `output_size`.
+        dilation: The step between taps; an int, or one per axis.
+        groups: The number of independent blocks of channels.
+        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        channels_last: Whether the channel axis of the data and of the result comes last.
+        weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
+        precision: As in `jax.lax`. "highest" also rules out Winograd's algorithm.
+        out_dtype: The result's dtype; by default what the arrays promote to.
+        algorithm: None chooses. A name runs that algorithm, or raises and says why it cannot.
+
+    Returns:
+        `(N, C, *input_size)`.
     """
     layer = Layer.read(
-        "conv_transpose", groups, channels_last, weight_layout, padding_mode, precision, algorithm
+        "conv_transpose",
+        groups,
+        channels_last,
+        weight_layout,
+        padding_mode,
+        precision,
+        algorithm,
+        transposed=True,
     )
     place = stamping(stride, padding, dilation, channels_last, output_padding, output_size)
     return _input_gradient(layer, place, dy, weight, input_size, out_dtype)
@@ -152,13 +215,40 @@ def conv_transpose_grad_weight(
 ) -> Array:
     """The gradient of `conv_transpose` in `weight`, in the order that `weight_layout` names.
 
-    >>> import numpy as np
+    >>> import jconv, numpy as np
     >>> x, dy = np.float32([[[1, 10]]]), np.float32([[[1, 2, 3, 4]]])
-    >>> conv_transpose_grad_weight(x, dy, 2, stride=2).tolist()
+    >>> jconv.conv_transpose_grad_weight(x, dy, 2, stride=2).tolist()
     [[[31.0, 42.0]]]
+
+    Args:
+        x: `(N, C, *spatial)`.
+        dy: `(N, C_out, *out_spatial)`, the gradient of the forward call's result.
+        kernel_size: The number of taps; an int, or one per axis.
+        stride: The step between stamps; an int, or one per axis.
+        padding: What is cropped from the output, in any form that `conv` takes.
+        output_padding: Cells added at the end of each axis; below `max(stride, dilation)`.
+        output_size: The forward call's `output_size`.
+        dilation: The step between taps; an int, or one per axis.
+        groups: The number of independent blocks of channels.
+        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        channels_last: Whether the channel axis of the data and of the result comes last.
+        weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
+        precision: As in `jax.lax`. "highest" also rules out Winograd's algorithm.
+        out_dtype: The result's dtype; by default what the arrays promote to.
+        algorithm: None chooses. A name runs that algorithm, or raises and says why it cannot.
+
+    Returns:
+        `(C, C_out // groups, *kernel_size)`, or as `weight_layout` says.
     """
     layer = Layer.read(
-        "conv_transpose", groups, channels_last, weight_layout, padding_mode, precision, algorithm
+        "conv_transpose",
+        groups,
+        channels_last,
+        weight_layout,
+        padding_mode,
+        precision,
+        algorithm,
+        transposed=True,
     )
     place = stamping(stride, padding, dilation, channels_last, output_padding, output_size)
     return _weight_gradient(layer, place, x, dy, kernel_size, out_dtype)
@@ -168,9 +258,16 @@ def conv_transpose_grad_weight(
 def conv_grad_bias(dy: ArrayLike, *, channels_last: bool = False) -> Array:
     """The gradient of `conv` or `conv_transpose` in `bias`: the sum of each channel of `dy`.
 
-    >>> import numpy as np
-    >>> conv_grad_bias(np.float32([[[1, 2], [30, 40]]])).tolist()
+    >>> import jconv, numpy as np
+    >>> jconv.conv_grad_bias(np.float32([[[1, 2], [30, 40]]])).tolist()
     [3.0, 70.0]
+
+    Args:
+        dy: `(N, C_out, *out_spatial)`, the gradient of the forward call's result.
+        channels_last: Whether the channel axis of `dy` comes last.
+
+    Returns:
+        `(C_out,)`.
     """
     data = _batched("dy", dy)
     dtype, _ = result_dtype(None, dy=data)
@@ -182,10 +279,10 @@ def conv_grad_bias(dy: ArrayLike, *, channels_last: bool = False) -> Array:
 def _input_gradient(
     layer: Layer, place: Placement, dy: Any, weight: Any, input_size: Any, out_dtype: Any
 ) -> Array:
-    w = read_weight(weight, layer.weight_layout, layer.transposed)
+    w = read_weight(weight, layer.weight_layout)
     dy = _batched("dy", dy, w.ndim)
     layer.check_channels("dy", dy, w, is_input=False)
-    geometry = place(per_axis("input_size", input_size, w.ndim - 2), w.shape[2:])
+    geometry = place(per_axis("input_size", input_size, w.ndim - 2), layer.weight_shape(w)[2:])
     _check_output_size(layer, geometry, dy)
     common, dtype = result_dtype(out_dtype, dy=dy, weight=weight)
     return layer.run(
@@ -215,8 +312,7 @@ def _weight_gradient(
     _check_output_size(layer, geometry, dy)
     common, dtype = result_dtype(out_dtype, x=x, dy=dy)
     image, grid = (dy, x) if layer.transposed else (x, dy)
-    w = layer.run("weight_grad", geometry, image.astype(common), grid.astype(common), dtype)
-    return permute(w, default_layout(layer.transposed), layer.weight_layout)
+    return layer.run("weight_grad", geometry, image.astype(common), grid.astype(common), dtype)
 
 
 def _batched(name: str, value: Any, ndim: int | None = None) -> Array:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from jconv._src import options
 from jconv._src.arguments.activations import AwaitingActivation, activate_later, read_activation
 from jconv._src.arguments.operands import (
     as_array,
@@ -32,14 +33,14 @@ from jconv._src.arguments.windows import (
 )
 from jconv._src.core.activations import Activation
 from jconv._src.core.dtypes import accumulation_dtype, common_dtype
-from jconv._src.core.geometry import Geometry
+from jconv._src.core.geometry import Geometry, Ints
+from jconv._src.core.layouts import permuted_shape, swap_letters
 from jconv._src.core.problem import Op
 from jconv._src.errors import BadShapeError, BadValueError
-from jconv._src.planning import choice
+from jconv._src.options import Options
+from jconv._src.planning.algorithms import NAMES
 from jconv._src.primitives.convolutions import OPS, ConvCall
 from jconv._src.primitives.copies import apply_mode, inside_mode, undo_mode
-
-_SWAP_CHANNELS = str.maketrans("OI", "IO")
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class Layer:
     mode: str
     precision: Any
     algorithm: str | None
-    causal: bool = False
+    options: Options
+    causal: bool
 
     @classmethod
     def read(
@@ -66,10 +68,12 @@ class Layer:
         padding_mode: Any,
         precision: Any,
         algorithm: Any,
+        *,
+        transposed: bool = False,
+        causal: bool = False,
     ) -> "Layer":
         if algorithm is not None:
-            algorithm = read_name("algorithm", algorithm, list(choice.ALGORITHMS))
-        transposed = "transpose" in name
+            algorithm = read_name("algorithm", algorithm, NAMES)
         return cls(
             name=name,
             transposed=transposed,
@@ -79,19 +83,29 @@ class Layer:
             mode=read_mode(padding_mode),
             precision=read_precision(precision),
             algorithm=algorithm,
-            causal=name.startswith("causal"),
+            options=options.current.value,
+            causal=causal,
         )
+
+    @property
+    def weight_order(self) -> str:
+        """The weight's layout as the underlying convolution sees it."""
+        return swap_letters(self.weight_layout) if self.transposed else self.weight_layout
+
+    def weight_shape(self, w: Array) -> Ints:
+        """The shape that the weight would have in PyTorch's layout."""
+        return permuted_shape(w.shape, self.weight_layout, default_layout(self.transposed))
 
     def operands(
         self, x: Any, weight: Any, place: Placement
     ) -> tuple[Array, Array, Geometry, Callable[[Array], Array]]:
-        """x with one batch axis, the weight in PyTorch's layout, the Geometry that
+        """x with one batch axis, the weight as an array, the Geometry that
         `place(size, kernel)` gives, and a function that restores x's batch axes."""
-        w = read_weight(weight, self.weight_layout, self.transposed)
+        w = read_weight(weight, self.weight_layout)
         data, restore_batch = flatten_batch("x", as_array("x", x), w.ndim - 2)
         try:
             self.check_channels("x", data, w, is_input=True)
-            geometry = place(spatial_size(data, self.channels_last), w.shape[2:])
+            geometry = place(spatial_size(data, self.channels_last), self.weight_shape(w)[2:])
         except BadShapeError as error:
             context = f" x has shape {x.shape}, and weight {weight.shape} in layout "
             hint = layout_hint(
@@ -107,12 +121,13 @@ class Layer:
 
     def check_channels(self, name: str, data: Array, w: Array, *, is_input: bool) -> None:
         channels = channel_count(data, self.channels_last)
-        if w.shape[0] % self.groups:
+        y_channels, x_channels, *_ = self.weight_shape(w)
+        if y_channels % self.groups:
             side = "input" if self.transposed else "output"
             raise BadShapeError(
-                f"groups={self.groups} does not divide the {w.shape[0]} {side} channels of weight."
+                f"groups={self.groups} does not divide the {y_channels} {side} channels of weight."
             )
-        expected = w.shape[1] * self.groups if is_input != self.transposed else w.shape[0]
+        expected = x_channels * self.groups if is_input != self.transposed else y_channels
         if channels != expected:
             raise BadShapeError(
                 f"{name} has {channels} channels, but weight with groups={self.groups} has "
@@ -120,7 +135,7 @@ class Layer:
             )
 
     def run(self, op: Op, g: Geometry, a: Array, b: Array, dtype: np.dtype) -> Array:
-        """convolution, data gradient or weight gradient, with the padding mode applied to the image."""
+        """Run one of the three ops, with the padding mode applied to the image."""
         check_mode_has_cells(g, self.mode)
         before, after = g.padding[0]
         adds_borders = op == "data_grad" and self.mode != "zeros"
@@ -132,12 +147,13 @@ class Layer:
             precision=self.precision,
             algorithm=self.algorithm,
             causal=self.causal or (before <= 0 < after if self.transposed else after <= 0 < before),
-            weight_order=self.weight_layout.translate(_SWAP_CHANNELS if self.transposed else {}),
+            weight_order=self.weight_order,
+            options=self.options,
         )
         if op != "data_grad":
             a = apply_mode(g, a, self.mode)
         if self.algorithm is not None:  # A refusal should come now, not when lowering.
-            choice.select(call.problem(op, a.shape, b.shape, a.dtype), self.algorithm)
+            call.plan(call.problem(op, a.shape, b.shape, a.dtype))
         result = OPS[op](call, a, b)
         return undo_mode(g, result, self.mode).astype(dtype) if adds_borders else result
 

@@ -42,15 +42,20 @@ def pad(
 ) -> Array:
     """Pad the spatial axes of `x`, of any dtype, by any amount.
 
-    >>> pad(np.array([[1, 2, 3]]), (4, 2), "reflect").tolist()
+    >>> import jconv, numpy as np
+    >>> jconv.pad(np.array([[1, 2, 3]]), (4, 2), "reflect").tolist()
     [[1, 2, 3, 2, 1, 2, 3, 2, 1]]
 
     Args:
         x: `(..., C, *spatial)`, or `(..., *spatial, C)` with `channels_last`.
-        padding: One `(before, after)` pair per spatial axis, in axis order. A single flat pair
-            pads the last spatial axis. Negative amounts crop, and do so first, as in ONNX.
+        padding: One `(before, after)` pair per spatial axis, in axis order. A single flat pair pads
+            the last spatial axis. Negative amounts crop, and do so first, as in ONNX.
         mode: "zeros" (or "constant"), "reflect", "replicate" or "circular".
         value: The scalar that fills the border in mode "zeros".
+        channels_last: Whether the channel axis of the data and of the result comes last.
+
+    Returns:
+        `(..., C, *padded_spatial)`.
     """
     pairs, mode = _read_pairs(padding), read_mode(mode, "mode")
     x, restore_batch = flatten_batch("x", as_array("x", x), len(pairs))
@@ -73,8 +78,18 @@ def pad_grad(
 ) -> Array:
     """The gradient of `pad` in `x`: each border cell is added to the cell that it repeats.
 
-    >>> pad_grad(np.array([[1, 10, 100, 1000]]), (1, 1), "replicate").tolist()
+    >>> import jconv, numpy as np
+    >>> jconv.pad_grad(np.array([[1, 10, 100, 1000]]), (1, 1), "replicate").tolist()
     [[11, 1100]]
+
+    Args:
+        dy: `(..., C, *padded_spatial)`.
+        padding: As given to `pad`.
+        mode: As given to `pad`.
+        channels_last: Whether the channel axis of the data and of the result comes last.
+
+    Returns:
+        `(..., C, *spatial)`.
     """
     pairs, mode = _read_pairs(padding), read_mode(mode, "mode")
     dy, restore_batch = flatten_batch("dy", as_array("dy", dy), len(pairs))

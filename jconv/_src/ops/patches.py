@@ -42,12 +42,23 @@ def unfold(
 ) -> Array:
     """Copy out the sliding windows of `x`, bit for bit and in any dtype, as PyTorch orders them.
 
-    >>> unfold(np.array([[1, 2, 3, 4]]), (2,)).tolist()
+    >>> import jconv, numpy as np
+    >>> jconv.unfold(np.array([[1, 2, 3, 4]]), (2,)).tolist()
     [[1, 2, 3], [2, 3, 4]]
 
-    The result is `(..., C*K, blocks)`, where tap k of channel c has index `c*K + k`. With
-    `keep_grid`, the blocks keep their spatial axes; with `channels_last`, `C*K` comes last. The
-    length of `kernel_size` is the rank, and a plain int means 2-D. The rest is as in `conv`.
+    Args:
+        x: `(..., C, *spatial)`, with any number of batch axes.
+        kernel_size: The taps on each axis. Its length is the rank, and a plain int means 2-D.
+        dilation: The step between taps; an int, or one per axis.
+        padding: An int, one int or `(before, after)` pair per axis (negative crops), "valid",
+            "same", "same_upper", "same_lower" or "causal".
+        stride: The step between windows; an int, or one per axis.
+        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        keep_grid: Keep the spatial axes of the windows in place of `blocks`.
+        channels_last: Whether the channel axis of the data and of the result comes last.
+
+    Returns:
+        `(..., C*K, blocks)` for K taps, where tap k of channel c has index `c*K + k`.
     """
     x, mode = as_array("x", x), read_mode(padding_mode)
     rank = _rank("kernel_size", kernel_size)
@@ -82,15 +93,27 @@ def fold(
 ) -> Array:
     """Add windows up into an image of `output_size`: the adjoint of `unfold`.
 
+    >>> import jconv, numpy as np
     >>> columns = np.float32([[1, 2, 3], [2, 3, 4]])
-    >>> fold(columns, (4,), (2,)).tolist()
+    >>> jconv.fold(columns, (4,), (2,)).tolist()
     [[1.0, 4.0, 6.0, 4.0]]
-    >>> fold(columns, (4,), (2,), reduce="mean").tolist()
+    >>> jconv.fold(columns, (4,), (2,), reduce="mean").tolist()
     [[1.0, 2.0, 3.0, 4.0]]
 
-    `columns` is a result of `unfold`: flat with at most one batch axis, or a grid with exactly one.
-    `reduce="mean"` inverts `unfold`, and makes integers floats. Cells that no window covers are 0.
-    The length of `output_size` is the rank, and a plain int means 2-D.
+    Args:
+        columns: A result of `unfold`: `(C*K, blocks)`, `(N, C*K, blocks)` or `(N, C*K, *grid)`.
+        output_size: The image's spatial size. Its length is the rank, and a plain int means 2-D.
+        kernel_size: The number of taps; an int, or one per axis.
+        dilation: The step between taps; an int, or one per axis.
+        padding: An int, one int or `(before, after)` pair per axis (negative crops), "valid",
+            "same", "same_upper", "same_lower" or "causal".
+        stride: The step between windows; an int, or one per axis.
+        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        reduce: "sum", or "mean", which inverts `unfold` and makes integers floats.
+        channels_last: Whether the channel axis of the data and of the result comes last.
+
+    Returns:
+        `(N, C, *output_size)`, without N if `columns` has none. Cells that no window covers are 0.
     """
     columns, mode = as_array("columns", columns), read_mode(padding_mode)
     rank = _rank("output_size", output_size)

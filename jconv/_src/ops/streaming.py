@@ -41,23 +41,42 @@ def causal_conv1d(
 ) -> Array:
     """A 1-D convolution that looks only back in time. Its output has length ceil(L / stride).
 
+    >>> import jconv, numpy as np
     >>> x, weight = np.float32([[[1, 2, 3, 4, 5]]]), np.float32([[1, 10, 100]])
-    >>> causal_conv1d(x, weight, segment_ids=[[0, 0, 0, 1, 1]]).tolist()
+    >>> jconv.causal_conv1d(x, weight, segment_ids=[[0, 0, 0, 1, 1]]).tolist()
     [[[100.0, 210.0, 321.0, 400.0, 540.0]]]
-
-    The arguments are those of `conv`, but for these:
 
     Args:
         x: `(N, C, L)`, or `(N, L, C)` with `channels_last`.
         weight: As in `conv`, or `(C, K)` for a depthwise layer.
+        bias: `(C_out,)` or `(C_out, 1, ...)`.
+        stride: The step between windows.
+        dilation: The step between taps.
+        groups: The number of independent blocks of channels.
         align: Whether an output's last tap is at the "start" of its block of `stride` samples, as
             in Flax, or at the "end", as in EnCodec and Mimi.
         segment_ids: `(N, L)` integers. No tap crosses a change of id, and a negative id marks
             padding, whose output is 0. Needs stride 1 and zero padding.
         padding_mode: What precedes the first sample: "zeros", "reflect" or "replicate".
+        activation: A name, `Clip`, `LeakyRelu` or any function, applied after the bias.
+        channels_last: Whether the channel axis of the data and of the result comes last.
+        weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
+        precision: As in `jax.lax`. "highest" also rules out Winograd's algorithm.
+        out_dtype: The result's dtype; by default what the arrays promote to.
+        algorithm: None chooses. A name runs that algorithm, or raises and says why it cannot.
+
+    Returns:
+        `(N, C_out, ceil(L / stride))`.
     """
     layer = Layer.read(
-        "causal_conv1d", groups, channels_last, weight_layout, padding_mode, precision, algorithm
+        "causal_conv1d",
+        groups,
+        channels_last,
+        weight_layout,
+        padding_mode,
+        precision,
+        algorithm,
+        causal=True,
     )
     epilogue = Epilogue(x, weight, bias, activation, out_dtype)
     stream = Stream(layer, epilogue, x, weight, stride, dilation)
@@ -115,9 +134,10 @@ def causal_conv1d_update(
 ) -> tuple[Array, Array]:
     """`causal_conv1d` on one chunk of a stream. Returns the output and the next state.
 
+    >>> import jconv, numpy as np
     >>> weight = np.float32([[1, 10, 100]])
-    >>> y, state = causal_conv1d_update(np.float32([[[1, 2]]]), None, weight)
-    >>> y, state = causal_conv1d_update(np.float32([[[3]]]), state, weight)
+    >>> y, state = jconv.causal_conv1d_update(np.float32([[[1, 2]]]), None, weight)
+    >>> y, state = jconv.causal_conv1d_update(np.float32([[[3]]]), state, weight)
     >>> y.tolist(), state.tolist()
     ([[[321.0]]], [[[2.0, 3.0]]])
 
@@ -125,9 +145,26 @@ def causal_conv1d_update(
         x: The chunk. Its length is a multiple of `stride`, and may be 0.
         state: The past inputs, oldest first, or None to start. An empty chunk with `state=None`
             returns the first state, as `lax.scan` needs it.
+        weight: `(C_out, C // groups, K)`, or `(C, K)` for a depthwise layer.
+        bias: `(C_out,)` or `(C_out, 1, ...)`.
+        stride: The step between windows.
+        dilation: The step between taps.
+        groups: The number of independent blocks of channels.
         lengths: `(N,)`. Only so many leading samples of each row enter the new state.
         state_segment_id: `(N,)`. The segment that `state` belongs to; by default the chunk's first.
+        align: As in `causal_conv1d`.
+        segment_ids: `(N, L)`, as in `causal_conv1d`.
         padding_mode: "zeros", or "replicate" to start from copies of the first sample.
+        activation: A name, `Clip`, `LeakyRelu` or any function, applied after the bias.
+        channels_last: Whether the channel axis of the data and of the result comes last.
+        weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
+        precision: As in `jax.lax`. "highest" also rules out Winograd's algorithm.
+        out_dtype: The result's dtype; by default what the arrays promote to.
+        algorithm: None chooses. A name runs that algorithm, or raises and says why it cannot.
+
+    Returns:
+        `(N, C_out, L // stride)`, and the next state: `(N, C, history)` in the layout and dtype of
+            `x`.
     """
     layer = Layer.read(
         "causal_conv1d_update",
@@ -137,6 +174,7 @@ def causal_conv1d_update(
         padding_mode,
         precision,
         algorithm,
+        causal=True,
     )
     epilogue = Epilogue(x, weight, bias, activation, out_dtype)
     stream = Stream(layer, epilogue, x, weight, stride, dilation)

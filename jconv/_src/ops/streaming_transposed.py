@@ -34,13 +34,28 @@ def causal_conv_transpose1d(
 ) -> Array:
     """A 1-D transposed convolution that looks only back in time. Its output has length L*stride.
 
-    >>> import numpy as np
+    >>> import jconv, numpy as np
     >>> x, weight = np.float32([[[1, 2]]]), np.float32([[1, 10, 100]])
-    >>> causal_conv_transpose1d(x, weight, stride=2).tolist()
+    >>> jconv.causal_conv_transpose1d(x, weight, stride=2).tolist()
     [[[1.0, 10.0, 102.0, 20.0]]]
 
-    `x` has exactly three axes, a `(C, K)` weight means depthwise, and `padding_mode` must be
-    "zeros". The rest is as in `conv_transpose`.
+    Args:
+        x: `(N, C, L)`, or `(N, L, C)` with `channels_last`.
+        weight: `(C, C_out // groups, K)`, or `(C, K)` for a depthwise layer.
+        bias: `(C_out,)` or `(C_out, 1, ...)`.
+        stride: The number of outputs per sample.
+        dilation: The step between taps.
+        groups: The number of independent blocks of channels.
+        padding_mode: Only "zeros".
+        activation: A name, `Clip`, `LeakyRelu` or any function, applied after the bias.
+        channels_last: Whether the channel axis of the data and of the result comes last.
+        weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
+        precision: As in `jax.lax`. "highest" also rules out Winograd's algorithm.
+        out_dtype: The result's dtype; by default what the arrays promote to.
+        algorithm: None chooses. A name runs that algorithm, or raises and says why it cannot.
+
+    Returns:
+        `(N, C_out, L * stride)`.
     """
     layer = Layer.read(
         "causal_conv_transpose1d",
@@ -50,6 +65,8 @@ def causal_conv_transpose1d(
         padding_mode,
         precision,
         algorithm,
+        transposed=True,
+        causal=True,
     )
     epilogue = Epilogue(x, weight, bias, activation, out_dtype)
     stream = Stream(layer, epilogue, x, weight, stride, dilation)
@@ -77,14 +94,34 @@ def causal_conv_transpose1d_update(
 ) -> tuple[Array, Array]:
     """`causal_conv_transpose1d` on one chunk of a stream. Returns the output and the next state.
 
-    >>> import numpy as np
+    >>> import jconv, numpy as np
     >>> weight = np.float32([[1, 10, 100]])
-    >>> y, state = causal_conv_transpose1d_update(np.float32([[[1]]]), None, weight, stride=2)
+    >>> y, state = jconv.causal_conv_transpose1d_update(np.float32([[[1]]]), None, weight, stride=2)
     >>> y.tolist(), state.tolist()
     ([[[1.0, 10.0]]], [[[100.0]]])
 
     The state is the outputs that later samples still add to, without bias and unrounded. None
     starts a stream, and with an empty chunk it returns the first state.
+
+    Args:
+        x: `(N, C, L)`, or `(N, L, C)` with `channels_last`.
+        state: `(N, C_out, T)` in the layout of `x`, or None to start. T is the kernel's span less
+            the stride, and at least 0.
+        weight: `(C, C_out // groups, K)`, or `(C, K)` for a depthwise layer.
+        bias: `(C_out,)` or `(C_out, 1, ...)`.
+        stride: The number of outputs per sample.
+        dilation: The step between taps.
+        groups: The number of independent blocks of channels.
+        padding_mode: Only "zeros".
+        activation: A name, `Clip`, `LeakyRelu` or any function, applied after the bias.
+        channels_last: Whether the channel axis of the data and of the result comes last.
+        weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
+        precision: As in `jax.lax`. "highest" also rules out Winograd's algorithm.
+        out_dtype: The result's dtype; by default what the arrays promote to.
+        algorithm: None chooses. A name runs that algorithm, or raises and says why it cannot.
+
+    Returns:
+        `(N, C_out, L * stride)`, and the next state.
     """
     layer = Layer.read(
         "causal_conv_transpose1d_update",
@@ -94,6 +131,8 @@ def causal_conv_transpose1d_update(
         padding_mode,
         precision,
         algorithm,
+        transposed=True,
+        causal=True,
     )
     epilogue = Epilogue(x, weight, bias, activation, out_dtype)
     stream = Stream(layer, epilogue, x, weight, stride, dilation)

@@ -1,38 +1,37 @@
-"""The formulations of convolution, data gradient and weight gradient. Each says why it declines, or runs."""
+"""The choice of a plan for a problem on a target."""
 
 from dataclasses import replace
 
-import chex
-import jax.numpy as jnp
-from jax import Array
-
-from jconv._src.backends.xla import direct, lax_conv, matmul, winograd
+from jconv._src.core.plan import Plan
 from jconv._src.core.problem import Problem
+from jconv._src.core.target import Target
 from jconv._src.errors import BadValueError
-from jconv._src.planning.xla_rules import choose
-
-ALGORITHMS = {"lax": lax_conv, "matmul": matmul, "direct": direct, "winograd": winograd}
-
-
-def select(problem: Problem, name: str | None) -> str:
-    if name is None:
-        return choose(problem)
-    if reason := ALGORITHMS[name].declines(problem):
-        raise BadValueError(
-            f"algorithm={name!r} cannot run this case: {reason}. Leave algorithm=None to choose."
-        )
-    return name
+from jconv._src.options import Options
+from jconv._src.planning import xla_rules
+from jconv._src.planning.algorithms import ALGORITHMS
 
 
-def run(problem: Problem, name: str | None, a: Array, b: Array) -> Array:
-    *operand_shapes, result_shape = problem.shapes
-    chex.assert_shape([a, b], operand_shapes)
-    if 0 in (*a.shape, *b.shape, *result_shape):
-        return jnp.zeros(result_shape, problem.out_dtype)
-    algorithm = ALGORITHMS[select(problem, name)]
-    if problem.platform == "cpu" and not problem.is_integer:
-        # A CPU multiplies narrow floats in float32 anyway: convert once, not in every window.
-        problem = replace(problem, dtype=problem.sum_dtype)
-    result = algorithm.run(problem, a.astype(problem.dtype), b.astype(problem.dtype))
-    chex.assert_shape(result, result_shape)
-    return result.astype(problem.out_dtype)
+def choose(p: Problem, target: Target, demanded: str | None, options: Options) -> Plan:
+    """The plan of the algorithm that the call demands, that the options prefer, or the best."""
+    if demanded is not None:
+        plan = ALGORITHMS[demanded].plan(p, target)
+        if isinstance(plan, str):
+            raise BadValueError(
+                f"algorithm={demanded!r} cannot run this case: {plan}. Leave algorithm=None to "
+                "choose."
+            )
+        return replace(plan, reason="named in the call")
+    if options.algorithm is None:
+        return _automatic(p, target)
+    plan = ALGORITHMS[options.algorithm].plan(p, target)
+    if isinstance(plan, Plan):
+        return replace(plan, reason="named in jconv.options")
+    other = _automatic(p, target)
+    return replace(other, reason=f"{other.reason}; {options.algorithm!r} declines: {plan}")
+
+
+def _automatic(p: Problem, target: Target) -> Plan:
+    name, reason = xla_rules.preferred(p, target)
+    plan = ALGORITHMS[name].plan(p, target)
+    assert isinstance(plan, Plan), plan
+    return replace(plan, reason=reason)

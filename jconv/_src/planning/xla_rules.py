@@ -1,44 +1,48 @@
-"""The automatic choice of algorithm: a rule on geometry, dtype and platform, argued from cost."""
+"""Which of the XLA formulations to use: rules on geometry, dtype and platform."""
 
 from math import prod
 
+from jconv._src import compat
 from jconv._src.backends.xla import direct, winograd
-from jconv._src.backends.xla.arrays import NEW_XLA, VECTOR_LANES
+from jconv._src.backends.xla.arrays import VECTOR_LANES
 from jconv._src.backends.xla.overlap import MAX_UNROLLED_TERMS
 from jconv._src.core.problem import Problem
+from jconv._src.core.target import Target
 
 WIDE = 4 * VECTOR_LANES  # Channels.
 
 
-def choose(p: Problem) -> str:
-    if p.platform == "cpu":
+def preferred(p: Problem, target: Target) -> tuple[str, str]:
+    """The name of an algorithm that does not decline, and the reason for it."""
+    if target.platform == "cpu":
         return _on_cpu(p)
-    if p.platform == "gpu":
+    if target.platform == "gpu":
         return _on_gpu(p)
-    return "lax"
+    return "lax", "this platform's compiler is trusted with every layer"
 
 
-def _on_cpu(p: Problem) -> str:
+def _on_cpu(p: Problem) -> tuple[str, str]:
     if _groups_are_thin(p):
-        return "direct"
+        return "direct", "too few channels in a group for a matrix product"
     if _winograd_pays(p):
-        return "winograd"
-    return "lax" if _library_convolves_well(p) else "matmul"
+        return "winograd", "the products saved repay the transforms"
+    if _library_convolves_well(p):
+        return "lax", "XLA's own convolution is fast here, and needs no copy"
+    return "matmul", "XLA's matrix product is faster than its convolution here"
 
 
-def _on_gpu(p: Problem) -> str:
-    """cuDNN, but for the layers on which it is reported to be slow, or cannot run."""
+def _on_gpu(p: Problem) -> tuple[str, str]:
     g = p.geometry
     depthwise = g.groups > 1 and p.x_channels == p.y_channels == 1
     if depthwise and (p.is_integer or p.op != "conv" or max(g.dilation) > 1):
-        return "direct"
+        return "direct", "cuDNN is reported to be slow on such depthwise layers"
     if p.is_integer:
-        return "matmul"
+        return "matmul", "XLA has no integer convolution for a GPU"
     if p.op == "data_grad" and not g.unit_stride:
         few_channels = p.x_channels < VECTOR_LANES
         if g.rank == 1 or (few_channels and (g.rank == 3 or not p.overlapping)):
-            return "matmul"
-    return "lax"
+            return "matmul", "cuDNN is reported to be slow on such transposed layers"
+    return "lax", "cuDNN is not reported to be slow here"
 
 
 def _groups_are_thin(p: Problem) -> bool:
@@ -48,7 +52,7 @@ def _groups_are_thin(p: Problem) -> bool:
     if g.groups == 1 and p.summed_channels >= VECTOR_LANES and terms > MAX_UNROLLED_TERMS:
         return False  # One product sums the channels faster than several passes over the result.
     if g.taps == 1 and (p.op == "weight_grad" or not g.channels_last):
-        limit = 128 if g.groups > 1 else 4  # The only copy to save is that which parts the groups.
+        limit = 128 if g.groups > 1 else 4  # A product must first copy the groups apart.
     elif p.op == "weight_grad":
         limit = 64 if g.groups > 1 else 32
     elif terms <= 4 * VECTOR_LANES:
@@ -76,7 +80,7 @@ def _winograd_pays(p: Problem) -> bool:
     elif g.rank == 1:
         enough = 128 if p.geometry.unit_stride else 96
     else:
-        enough = 96 if made < WIDE else 64 if NEW_XLA else 48
+        enough = 96 if made < WIDE else 64 if compat.NEW_XLA else 48
     # The output channels share the cost of copying windows, which lax does not have.
     fewest_made = 3 * VECTOR_LANES
     if g.rank == 2 and _library_convolves_well(p):
@@ -93,7 +97,7 @@ def _library_convolves_well(p: Problem) -> bool:
         return True
     if g.rank > 2:  # Slow, unless "matmul" would spend its time on parting or packing the weight.
         wide = p.x_channels >= (4 if g.groups > 1 else 16) * WIDE
-        return NEW_XLA and p.op == "conv" and p.taps_first and p.weight_dwarfs_data and wide
+        return compat.NEW_XLA and p.op == "conv" and p.taps_first and p.weight_dwarfs_data and wide
     if p.op == "conv":
         return _library_runs_conv_well(p)
     if not p.overlapping:
@@ -110,7 +114,7 @@ def _library_convolves_well(p: Problem) -> bool:
 def _library_has_int8_kernel(p: Problem) -> bool:
     """Whether YNNPACK takes the layer. Any other integer convolution is widened, and very slow."""
     g = p.geometry
-    if not NEW_XLA or (p.dtype, p.out_dtype) != ("int8", "int32") or p.op != "conv":
+    if not compat.NEW_XLA or (p.dtype, p.out_dtype) != ("int8", "int32") or p.op != "conv":
         return False
     image = g.rank == 2 and g.groups == 1 and g.channels_last and prod(g.grid) <= prod(g.size)
     fewer, more = sorted((p.x_channels, p.y_channels))
@@ -137,11 +141,11 @@ def _library_runs_conv_well(p: Problem) -> bool:
         if g.rank == 1 and g.channels_last and p.x_channels >= 2 * WIDE:
             return True
         fewest = 2 * VECTOR_LANES if g.channels_last else WIDE
-        return NEW_XLA and g.groups == 1 and p.x_channels >= fewest
+        return compat.NEW_XLA and g.groups == 1 and p.x_channels >= fewest
     if g.rank == 2 and prod(g.grid) > prod(g.size):  # XLA then leaves YNNPACK for another library.
         return g.groups == 1 and p.x_channels >= WIDE and g.taps <= 4
     if p.y_channels <= VECTOR_LANES and p.x_channels >= 2 * p.y_channels:
-        if NEW_XLA and g.rank == 2 and g.channels_last and p.x_channels >= WIDE:
+        if compat.NEW_XLA and g.rank == 2 and g.channels_last and p.x_channels >= WIDE:
             return True
         if g.unit_stride:  # "matmul" then copies the thin side.
             return False
@@ -153,4 +157,4 @@ def _library_runs_conv_well(p: Problem) -> bool:
     # With many outputs, a product repays copying the windows of an image.
     wide = g.rank == 2 and p.y_channels >= WIDE and (p.x_channels >= WIDE or not g.channels_last)
     long_strided_rows = not g.unit_stride and g.grid[-1] > VECTOR_LANES
-    return not wide or (NEW_XLA and (g.channels_last or long_strided_rows))
+    return not wide or (compat.NEW_XLA and (g.channels_last or long_strided_rows))

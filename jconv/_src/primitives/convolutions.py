@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,9 +15,11 @@ from jax import Array, lax
 
 from jconv._src.core.dtypes import common_dtype
 from jconv._src.core.geometry import Ints
-from jconv._src.core.layouts import split_axis
+from jconv._src.core.layouts import axes_of, permuted_shape, split_axis
+from jconv._src.core.plan import Plan
 from jconv._src.core.problem import ARRAYS, Op, Precision, Problem
-from jconv._src.planning import choice
+from jconv._src.options import Options
+from jconv._src.planning.choice import choose
 from jconv._src.primitives.linear_op import Call, LinearOp, MappedAxes
 
 
@@ -25,6 +28,7 @@ class ConvCall(Call):
     transposed: bool
     precision: Precision
     algorithm: str | None
+    options: Options
     causal: bool
     weight_order: str
 
@@ -33,7 +37,7 @@ class ConvCall(Call):
         if op == "weight_grad":
             x_channels, y_channels = first[g.channel_axis] // g.groups, second[g.channel_axis]
         else:
-            y_channels, x_channels = second[:2]
+            y_channels, x_channels, *_ = permuted_shape(second, self.weight_order, "OIK")
         return Problem(
             op=op,
             geometry=g,
@@ -45,14 +49,17 @@ class ConvCall(Call):
             precision=self.precision,
             causal=self.causal,
             weight_order=self.weight_order,
-            platform=self.platform,
         )
 
     def product_dtype(self, first: np.dtype, second: np.dtype) -> np.dtype:
         """The dtype in which to multiply. Operands differ only where one is a cotangent."""
-        if self.platform != "cpu" and self.dtype == jnp.bfloat16 and self.dtype in (first, second):
-            return self.dtype  # That of unrounded sums would take the op off the bfloat16 units.
+        accelerated = self.target.platform != "cpu"
+        if accelerated and self.dtype == jnp.bfloat16 and self.dtype in (first, second):
+            return self.dtype  # Left in float32, the cotangent would not use the bfloat16 units.
         return common_dtype(first, second)
+
+    def plan(self, problem: Problem) -> Plan:
+        return choose(problem, self.target, self.algorithm, self.options)
 
     def like(self, array: Array) -> "ConvCall":
         return replace(self, dtype=array.dtype)
@@ -60,7 +67,10 @@ class ConvCall(Call):
 
 def _run(op: Op, call: ConvCall, a: Array, b: Array) -> Array:
     problem = call.problem(op, a.shape, b.shape, call.product_dtype(a.dtype, b.dtype))
-    return choice.run(problem, call.algorithm, a, b)
+    chex.assert_shape([a, b], problem.shapes[:2])
+    result = call.plan(problem).recipe(problem, call.target, a, b)
+    chex.assert_shape(result, problem.shapes[2])
+    return result.astype(call.dtype)
 
 
 def _result_shape(op: Op, call: ConvCall, first: Ints, second: Ints) -> Ints:
@@ -78,11 +88,12 @@ def _vmapped(
         unmapped = ""  # A named algorithm may decline wider groups, but never more of them.
     # For each array, the axis to fold into and the number of groups that stay outside the fold.
     channels = (g.channel_axis, g.groups)
+    outputs, inputs = (axes_of(call.weight_order, g.rank + 2)[letter][0] for letter in "OI")
     places = {
         "w": {"x": (0, 1), "y": (0, 1)},
-        "x": {"y": channels, "w": (0, g.groups)},
-        "y": {"x": channels, "w": (1, 1)},
-        "": {"x": (g.channel_axis, 1), "y": (g.channel_axis, 1), "w": (0, 1)},
+        "x": {"y": channels, "w": (outputs, g.groups)},
+        "y": {"x": channels, "w": (inputs, 1)},
+        "": {"x": (g.channel_axis, 1), "y": (g.channel_axis, 1), "w": (outputs, 1)},
     }[unmapped]
 
     def fold(name: str, array: Array, mapped: int | None) -> Array:

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jconv._src.backends.xla.arrays import materialized
 from jconv._src.backends.xla.borders import extend, retract
+from jconv._src.backends.xla.fence import fenced
 from jconv._src.backends.xla.overlap import overlap_add
 from jconv._src.backends.xla.windows import windows
 from jconv._src.core.dtypes import accumulation_dtype
@@ -77,8 +77,8 @@ def _widened(move: Callable[[Array], Array], array: Array) -> Array:
 
 def _pad(call: CopyCall, x: Array) -> Array:
     padded = partial(extend, call.geometry, x, call.mode)
-    # Windows would otherwise choose among the border's pieces at every tap.
-    return materialized(padded) if call.name is None else padded()
+    # Fused into a convolution, the padding would be worked out again at every tap.
+    return fenced(call.target, padded) if call.name is None else padded()
 
 
 def _pad_grad(call: CopyCall, y: Array) -> Array:
@@ -87,14 +87,16 @@ def _pad_grad(call: CopyCall, y: Array) -> Array:
 
 def _unfold(call: CopyCall, x: Array) -> Array:
     g = call.geometry
-    return windows(g, x, g.layout.replace("C", "CK")).reshape(_columns_shape(g, x.shape))
+    return windows(call.target, g, x, g.layout.replace("C", "CK")).reshape(
+        _columns_shape(g, x.shape)
+    )
 
 
 def _fold(call: CopyCall, columns: Array) -> Array:
     g, shape = call.geometry, columns.shape
     axis = g.channel_axis
     columns = columns.reshape(*shape[:axis], shape[axis] // g.taps, *g.kernel, *shape[axis + 1 :])
-    return overlap_add(g, columns, g.layout.replace("C", "CK"))
+    return overlap_add(call.target, g, columns, g.layout.replace("C", "CK"))
 
 
 def _columns_shape(g: Geometry, image: Ints) -> Ints:

@@ -3,7 +3,8 @@
 It suits groups of few channels, depthwise above all, where a matrix product has nothing to reuse.
 """
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 
@@ -11,12 +12,19 @@ import jax
 from jax import Array
 
 from jconv._src.backends.xla import tap_sums
-from jconv._src.backends.xla.arrays import VECTOR_LANES, materialized, reordered, zero_pad
+from jconv._src.backends.xla.arrays import VECTOR_LANES, zero_pad
+from jconv._src.backends.xla.entry import xla_plan
+from jconv._src.backends.xla.fence import fenced, fenced_permute
 from jconv._src.backends.xla.overlap import MAX_UNROLLED_TERMS, phase_terms
-from jconv._src.backends.xla.rewrites import run_in_other_layout, run_mirrored
+from jconv._src.backends.xla.rewrites import InOtherLayout, Mirrored
 from jconv._src.backends.xla.windows import padded_image
+from jconv._src.core.geometry import Geometry
 from jconv._src.core.layouts import permute, split_axis, swap_channels
+from jconv._src.core.plan import Plan, Recipe
 from jconv._src.core.problem import Problem
+from jconv._src.core.target import Target
+
+NAME = "direct"
 
 FEW_TAPS = 4
 MAX_CHANNELS = 16
@@ -29,14 +37,22 @@ def declines(p: Problem) -> str | None:
     return None
 
 
-def run(p: Problem, a: Array, b: Array) -> Array:
+def plan(p: Problem, target: Target) -> Plan | str:
+    return declines(p) or xla_plan(NAME, p, target, _recipe)
+
+
+def _recipe(p: Problem, target: Target) -> Recipe:
     if _group_fills_a_register(p):
-        if p.op == "data_grad":
-            return run_mirrored(_conv_group_by_group, p, a, b)
-        return _conv_group_by_group(p, a, b)
+        return Mirrored(GroupByGroup()) if p.op == "data_grad" else GroupByGroup()
     if _better_in_other_layout(p):
-        return run_in_other_layout(_run, p, a, b)
-    return _run(p, a, b)
+        return InOtherLayout(_loops(p.in_other_layout()))
+    return _loops(p)
+
+
+def _loops(p: Problem) -> Recipe:
+    if not _joins_rows(p):
+        return TapSums(_pads_each_tap(p))
+    return Mirrored(_loops(p.mirrored())) if p.op == "data_grad" else JoinedRows()
 
 
 def _group_fills_a_register(p: Problem) -> bool:
@@ -48,19 +64,22 @@ def _group_fills_a_register(p: Problem) -> bool:
     return g.channels_last and g.groups > 1 and slides and filled
 
 
-def _conv_group_by_group(p: Problem, x: Array, w: Array) -> Array:
+@dataclass(frozen=True)
+class GroupByGroup:
     """With the groups outermost, one group's weights stay in cache, and whole registers move."""
-    g = p.geometry
-    x, w = x.astype(p.sum_dtype), w.astype(p.sum_dtype)
 
-    def parted() -> Array:
-        groups = permute(split_axis(x, g.channel_axis, g.groups), "NSGI", "NGSI")
-        return zero_pad(groups, 2, g.padding_to(g.covered))
+    def __call__(self, p: Problem, target: Target, x: Array, w: Array) -> Array:
+        g = p.geometry
+        x, w = x.astype(p.sum_dtype), w.astype(p.sum_dtype)
 
-    w = reordered(w, "GOIK", "GIKO", (g.groups, p.y_channels, *w.shape[1:]))
-    one_group = partial(tap_sums.conv, replace(g.prepadded(g.covered), groups=1))
-    y = materialized(jax.vmap(one_group, (1, 0), 1), materialized(parted), w)
-    return permute(y, "NGSO", "NSGO").reshape(p.y_shape)
+        def parted() -> Array:
+            groups = permute(split_axis(x, g.channel_axis, g.groups), "NSGI", "NGSI")
+            return zero_pad(groups, 2, g.padding_to(g.covered))
+
+        w = fenced_permute(target, w, "GOIK", "GIKO", (g.groups, p.y_channels, *w.shape[1:]))
+        one_group = partial(tap_sums.conv, replace(g.prepadded(g.covered), groups=1))
+        y = fenced(target, jax.vmap(one_group, (1, 0), 1), fenced(target, parted), w)
+        return permute(y, "NGSO", "NSGO").reshape(p.y_shape)
 
 
 def _better_in_other_layout(p: Problem) -> bool:
@@ -86,27 +105,39 @@ def _joins_rows(p: Problem) -> bool:
     return ragged and g.grid[-1] == width and 1 < g.taps <= MAX_UNROLLED_TERMS // p.summed_channels
 
 
-def _run(p: Problem, a: Array, b: Array) -> Array:
-    g = p.geometry
-    a, b = a.astype(p.sum_dtype), b.astype(p.sum_dtype)
-    if _joins_rows(p):
+@dataclass(frozen=True)
+class JoinedRows:
+    def __call__(self, p: Problem, target: Target, x: Array, w: Array) -> Array:
+        x, w = x.astype(p.sum_dtype), w.astype(p.sum_dtype)
+        return tap_sums.conv_joined_rows(target, p.geometry, x, _taps_first(target, w))
+
+
+@dataclass(frozen=True)
+class TapSums:
+    pads_each_tap: bool
+
+    def __call__(self, p: Problem, target: Target, a: Array, b: Array) -> Array:
+        g = p.geometry
+        a, b = a.astype(p.sum_dtype), b.astype(p.sum_dtype)
         if p.op == "data_grad":
-            return run_mirrored(_run, p, a, b)
-        return tap_sums.conv_joined_rows(g, a, _taps_first(b))
-    if p.op == "data_grad":
-        return tap_sums.data_grad(g, _taps_first(swap_channels(b, g.groups)), a, _pads_each_tap(p))
-    op, b = (tap_sums.weight_grad, b) if p.op == "weight_grad" else (tap_sums.conv, _taps_first(b))
-    if not _pads_each_tap(p):
-        g, a = g.prepadded(g.covered), padded_image(g, a, g.covered)
-    if g.taps <= FEW_TAPS and g.size == p.geometry.size:  # Cheap enough to fuse with neighbours.
-        return op(g, a, b)
-    return materialized(partial(op, g), a, b)
+            w = _taps_first(target, swap_channels(b, g.groups))
+            return tap_sums.data_grad(target, g, w, a, self.pads_each_tap)
+        op: Callable[[Geometry, Array, Array], Array] = tap_sums.weight_grad
+        if p.op == "conv":
+            op, b = tap_sums.conv, _taps_first(target, b)
+        if not self.pads_each_tap:
+            g, a = g.prepadded(g.covered), padded_image(target, g, a, g.covered)
+        if (
+            g.taps <= FEW_TAPS and g.size == p.geometry.size
+        ):  # Cheap enough to fuse with neighbours.
+            return op(g, a, b)
+        return fenced(target, partial(op, g), a, b)
 
 
 def _pads_each_tap(p: Problem) -> bool:
     """Whether testing the bounds at every tap costs less than a padded copy of the data."""
     g = p.geometry
-    terms = (phase_terms(g) if p.op == "data_grad" else g.taps) * p.summed_channels
+    terms = (prod(phase_terms(g)) if p.op == "data_grad" else g.taps) * p.summed_channels
     if g.rank > 1:  # Only a strided image is large enough, against the sums, for its copy to hurt.
         return p.op != "data_grad" and terms <= min(9, 3 * prod(g.stride) - 3)
     if g.unit_stride and p.op == "weight_grad":
@@ -114,5 +145,5 @@ def _pads_each_tap(p: Problem) -> bool:
     return terms <= 6 if g.channels_last else terms <= 4 and not g.unit_stride
 
 
-def _taps_first(w: Array) -> Array:
-    return reordered(w, "OIK", "IKO")
+def _taps_first(target: Target, w: Array) -> Array:
+    return fenced_permute(target, w, "OIK", "IKO")

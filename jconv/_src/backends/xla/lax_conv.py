@@ -1,23 +1,40 @@
 """The "lax" algorithm: each op as one `lax.conv_general_dilated`."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from jax import Array, lax
 
 from jconv._src.backends.xla.arrays import zero_pad
+from jconv._src.backends.xla.entry import xla_plan
+from jconv._src.backends.xla.fence import fenced
 from jconv._src.core.geometry import Geometry, Ints, Pairs, window_count
 from jconv._src.core.layouts import mirror_weight, permute, swap_channels
+from jconv._src.core.plan import Plan
 from jconv._src.core.problem import Problem
+from jconv._src.core.target import Target
+
+NAME = "lax"
 
 
-def declines(p: Problem) -> str | None:
-    if p.is_integer and p.platform == "gpu":
+def plan(p: Problem, target: Target) -> Plan | str:
+    if p.is_integer and target.platform == "gpu":
         return "XLA cannot compile an integer convolution for a GPU"
-    return None
+    flips_data = p.op == "data_grad" and target.platform == "cpu" and p.weight_dwarfs_data
+    return xla_plan(NAME, p, target, lambda *_: OneConvolution(flips_data))
 
 
-def run(p: Problem, a: Array, b: Array) -> Array:
+@dataclass(frozen=True)
+class OneConvolution:
+    # Flipping the data, there and back, gives a data gradient the same sums as flipping the weight.
+    flips_data: bool
+
+    def __call__(self, p: Problem, target: Target, a: Array, b: Array) -> Array:
+        return _convolve(p, target, a, b, self.flips_data)
+
+
+def _convolve(p: Problem, target: Target, a: Array, b: Array, flips_data: bool) -> Array:
     g = p.geometry
     spatial = tuple(range(g.first_spatial_axis, g.first_spatial_axis + g.rank))
     data, weight = (0, g.channel_axis, *spatial), tuple(range(g.rank + 2))
@@ -33,8 +50,6 @@ def run(p: Problem, a: Array, b: Array) -> Array:
         )
 
     if p.op == "data_grad":
-        # Mirroring the data, there and back, gives the same sums as mirroring the weight.
-        flips_data = p.platform == "cpu" and p.weight_dwarfs_data
         flip = partial(lax.rev, dimensions=spatial if flips_data else ())
         padding = tuple(pair[::-1] if flips_data else pair for pair in g.mirrored().padding)
         x = convolve(
@@ -53,8 +68,11 @@ def run(p: Problem, a: Array, b: Array) -> Array:
         a, padding = zero_pad(a, spatial[0], padding), ((0, 0),) * g.rank
     if p.op == "conv":
         if p.is_integer and g.channels_last:
-            # If a transpose reaches the convolution, XLA widens int8 and is 100x slower.
-            a, b = _row_major(a, 1), _row_major(permute(b, "OIK", "KIO"), 0)
+            # XLA widens int8, and is 100x slower, if it can fold a transpose into the
+            # convolution. Flattening each operand behind a fence settles the order of its axes.
+            b = permute(b, "OIK", "KIO")
+            a = fenced(target, partial(lax.collapse, a, 1)).reshape(a.shape)
+            b = fenced(target, b.ravel).reshape(b.shape)
             weight = (g.rank + 1, g.rank, *range(g.rank))
         return convolve(
             a,
@@ -75,11 +93,6 @@ def run(p: Problem, a: Array, b: Array) -> Array:
         rhs_dilation=g.stride,
         batch_group_count=g.groups,
     )
-
-
-def _row_major(array: Array, first_axis: int) -> Array:
-    """Fix the order of the axes from `first_axis` on, in a way that also shards and exports."""
-    return lax.optimization_barrier(lax.collapse(array, first_axis)).reshape(array.shape)
 
 
 def _fills_padding(g: Geometry) -> bool:

@@ -1,22 +1,22 @@
 """The "matmul" algorithm: windows and a matrix product, or a product and overlap-add."""
 
-from functools import partial
+from dataclasses import dataclass
 from math import prod
 
 from jax import Array
 
-from jconv._src.backends.xla.arrays import VECTOR_LANES
-from jconv._src.backends.xla.matrices import Matrices
-from jconv._src.backends.xla.phases import has_phases, in_phases, run_in_phases
-from jconv._src.backends.xla.rewrites import (
-    run_by_examples,
-    run_by_groups,
-    run_in_other_layout,
-    run_mirrored,
-)
+from jconv._src.backends.xla.arrays import VECTOR_LANES, block_length
+from jconv._src.backends.xla.entry import xla_plan
+from jconv._src.backends.xla.matrices import Arrangement, Matrices, arrange
+from jconv._src.backends.xla.phases import InPhases, has_phases, in_phases
+from jconv._src.backends.xla.rewrites import ByGroups, InOtherLayout, Mirrored, by_examples_if_large
 from jconv._src.backends.xla.tiling import Tiles
 from jconv._src.core.geometry import Geometry
+from jconv._src.core.plan import Plan, Recipe
 from jconv._src.core.problem import Problem
+from jconv._src.core.target import Target
+
+NAME = "matmul"
 
 WINDOW_TILE_BYTES = 4 << 20
 # Overlap-add pays for each tile with a pass over the image, so its tiles are larger.
@@ -26,27 +26,46 @@ MIN_TILE_POSITIONS = 512  # Each tile packs the weight again.
 MAX_TILE_BYTES = 96 << 20  # With very long windows, memory counts for more than that.
 
 
-def declines(p: Problem) -> str | None:
-    return None
+def plan(p: Problem, target: Target) -> Plan | str:
+    return xla_plan(NAME, p, target, _in_parts)
 
 
-def run(p: Problem, a: Array, b: Array) -> Array:
+def _in_parts(p: Problem, target: Target) -> Recipe:
     if p.op == "data_grad" and p.overlapping:
-        return run_by_examples(_run, p, a, b, p.positions * p.window_bytes // p.dtype.itemsize)
-    return _run(p, a, b)
+        windows = p.positions * p.window_bytes // p.dtype.itemsize
+        return by_examples_if_large(_on_cheaper_side, p, target, windows)
+    return _on_cheaper_side(p, target)
 
 
-def _run(p: Problem, a: Array, b: Array) -> Array:
+def _on_cheaper_side(p: Problem, target: Target) -> Recipe:
     if _better_in_phases(p):
-        conv = partial(run_mirrored, _run_in_better_layout)
-        return run_in_phases(conv, p, a, b, p.geometry.channels_last)
+        last = p.geometry.channels_last
+        return InPhases(Mirrored(_in_better_layout(in_phases(p, last).mirrored(), target)), last)
     if _better_mirrored(p):
-        return run_mirrored(_run_in_better_layout, p, a, b)
-    return _run_in_better_layout(p, a, b)
+        return Mirrored(_in_better_layout(p.mirrored(), target))
+    return _in_better_layout(p, target)
+
+
+def _in_better_layout(p: Problem, target: Target) -> Recipe:
+    if _better_in_other_layout(p):
+        return InOtherLayout(_in_tiles(p.in_other_layout(), target))
+    return _in_tiles(p, target)
+
+
+def _in_tiles(p: Problem, target: Target) -> Recipe:
+    if target.platform != "cpu":
+        return tiled_product(p, target, ACCELERATOR_TILE_BYTES)
+    groups = p.geometry.groups
+    tile_bytes = OVERLAP_TILE_BYTES if p.op == "data_grad" else WINDOW_TILE_BYTES
+    if groups > 1 and p.window_bytes * MIN_TILE_POSITIONS > 8 * WINDOW_TILE_BYTES:
+        limit = max(1, WINDOW_TILE_BYTES // (p.window_bytes // groups * p.positions))
+        some = p.with_groups(block_length(groups, limit))
+        return ByGroups(tiled_product(some, target, tile_bytes), limit)
+    return tiled_product(p, target, tile_bytes)
 
 
 def _better_in_phases(p: Problem) -> bool:
-    """Whether a strided data gradient moves fewer values by convolving all phases from windows of y."""
+    """Whether a strided data gradient moves fewer values if windows of y make all its phases."""
     g = p.geometry
     if p.op != "data_grad" or g.unit_stride or not has_phases(g) or p.weight_outweighs_windows:
         return False
@@ -63,7 +82,7 @@ def _better_mirrored(p: Problem) -> bool:
     g = p.geometry
     if not g.unit_stride or p.weight_outweighs_windows:
         return False
-    if g.taps == 1:  # Nothing is copied but the y of a weight gradient, which is transposed.
+    if g.taps == 1:  # The only copy is a weight gradient's transpose of y.
         return p.op == "weight_grad" and g.channels_last and p.x_channels < p.y_channels
     ratio = p.y_channels * prod(g.size) / (p.x_channels * prod(g.grid))
     if p.op == "weight_grad":
@@ -73,12 +92,6 @@ def _better_mirrored(p: Problem) -> bool:
         not g.channels_last and g.taps <= 9 and 24 <= g.grid[-1] < 128 and not p.is_integer
     )
     return ratio < (2 if adding_wins == (p.op == "conv") else 0.5)
-
-
-def _run_in_better_layout(p: Problem, a: Array, b: Array) -> Array:
-    if _better_in_other_layout(p):
-        return run_in_other_layout(_run_grouped, p, a, b)
-    return _run_grouped(p, a, b)
 
 
 def _better_in_other_layout(p: Problem) -> bool:
@@ -96,31 +109,27 @@ def _better_in_other_layout(p: Problem) -> bool:
     return not g.channels_last and short_rows and p.x_channels >= VECTOR_LANES
 
 
-def _run_grouped(p: Problem, a: Array, b: Array) -> Array:
-    if p.platform != "cpu":
-        return multiply(p, a, b, ACCELERATOR_TILE_BYTES)
-    groups = p.geometry.groups
-    if groups > 1 and p.window_bytes * MIN_TILE_POSITIONS > 8 * WINDOW_TILE_BYTES:
-        group_bytes = p.window_bytes // groups * p.positions
-        return run_by_groups(_run_tiled, p, a, b, max(1, WINDOW_TILE_BYTES // group_bytes))
-    return _run_tiled(p, a, b)
+@dataclass(frozen=True)
+class Product:
+    """Runs the problem as it is stated, on about `positions` windows at a time."""
+
+    positions: int
+    arrangement: Arrangement
+
+    def __call__(self, p: Problem, target: Target, a: Array, b: Array) -> Array:
+        op = {"conv": _conv, "data_grad": _data_grad, "weight_grad": _weight_grad}[p.op]
+        return op(Matrices(p, target, self.arrangement), Tiles(p, target, self.positions), a, b)
 
 
-def _run_tiled(p: Problem, a: Array, b: Array) -> Array:
-    return multiply(p, a, b, OVERLAP_TILE_BYTES if p.op == "data_grad" else WINDOW_TILE_BYTES)
-
-
-def multiply(p: Problem, a: Array, b: Array, tile_bytes: int) -> Array:
-    """Run the problem as it is stated, with about `tile_bytes` of windows at a time."""
+def tiled_product(p: Problem, target: Target, tile_bytes: int) -> Product:
     fewest = min(MIN_TILE_POSITIONS, MAX_TILE_BYTES // p.window_bytes)
     positions = max(tile_bytes // p.window_bytes, fewest, 1)
-    # Putting the tiles' results together is a copy, which outweighs keeping few windows in cache.
+    # Joining the tiles copies the result. Unless the windows are much larger, that costs more
+    # than keeping them in cache saves.
     made = {"conv": p.y_channels, "data_grad": p.x_channels * prod(p.geometry.stride)}.get(p.op, 0)
-    whole = not p.overlapping or p.x_channels * p.geometry.taps <= 3 * made
-    tiles = Tiles(p, p.positions if whole else positions)
-    matrices = Matrices(p, tiles.positions_per_example)
-    op = {"conv": _conv, "data_grad": _data_grad, "weight_grad": _weight_grad}[p.op]
-    return op(matrices, tiles, a, b)
+    if not p.overlapping or p.x_channels * p.geometry.taps <= 3 * made:
+        positions = p.positions
+    return Product(positions, arrange(p, Tiles(p, target, positions).positions_per_example))
 
 
 def _conv(m: Matrices, tiles: Tiles, x: Array, w: Array) -> Array:

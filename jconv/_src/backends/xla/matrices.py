@@ -5,15 +5,19 @@ S the window grid and K the kernel.
 """
 
 from math import prod
+from typing import NamedTuple
 
 from jax import Array, lax
 
-from jconv._src.backends.xla.arrays import NEW_XLA, VECTOR_LANES, reordered, stored
+from jconv._src import compat
+from jconv._src.backends.xla.arrays import VECTOR_LANES
+from jconv._src.backends.xla.fence import fenced, fenced_permute
 from jconv._src.backends.xla.overlap import overlap_add
 from jconv._src.backends.xla.windows import has_long_runs, windows
 from jconv._src.core.geometry import Geometry
 from jconv._src.core.layouts import axes_of, permute, split_axis
 from jconv._src.core.problem import Problem
+from jconv._src.core.target import Target
 
 MAX_UNROLLED_WINDOW = 64  # Values. XLA copies a window this short without a loop.
 
@@ -26,44 +30,57 @@ def _better_per_example(p: Problem, positions: int) -> bool:
     if p.op == "weight_grad":
         return positions >= 512
     weight, data = depth * p.y_channels, positions * (depth + p.y_channels)
-    cheap_weight = weight <= 1024 or (NEW_XLA and p.geometry.taps == 1 and weight <= data)
+    cheap_weight = weight <= 1024 or (compat.NEW_XLA and p.geometry.taps == 1 and weight <= data)
     return positions >= (64 if cheap_weight else 2048)
 
 
-class Matrices:
-    """Each window is a row of a matrix (`by_rows`), or a column."""
+class Arrangement(NamedTuple):
+    by_rows: bool  # Whether each window is a row of a matrix, or a column.
+    per_example: bool  # Whether each example has a matrix of its own.
+    depth: str  # The order of a window's values.
 
-    def __init__(self, p: Problem, positions_per_example: int) -> None:
-        self.problem = p
-        channels_last = p.geometry.channels_last
-        if p.weight_outweighs_windows:  # Follow the weight's order, so that it is not copied.
-            self.by_rows, channels_inner = True, "K" in p.weight_order.split("I")[0]
-        else:
-            copies_slivers = p.op != "data_grad" and p.overlapping and p.x_channels < VECTOR_LANES
-            self.by_rows = channels_inner = channels_last and not copies_slivers
-        self.per_example = not self.by_rows and _better_per_example(p, positions_per_example)
+
+def arrange(p: Problem, positions_per_example: int) -> Arrangement:
+    if p.weight_outweighs_windows:  # Follow the weight's order, so that it is not copied.
+        by_rows, channels_inner = True, p.weight_order.index("K") < p.weight_order.index("I")
+    else:
+        copies_slivers = p.op != "data_grad" and p.overlapping and p.x_channels < VECTOR_LANES
+        by_rows = channels_inner = p.geometry.channels_last and not copies_slivers
+    per_example = not by_rows and _better_per_example(p, positions_per_example)
+    return Arrangement(by_rows, per_example, "KI" if channels_inner else "IK")
+
+
+class Matrices:
+    def __init__(self, p: Problem, target: Target, arrangement: Arrangement) -> None:
+        self.problem, self.target = p, target
+        self.by_rows, self.per_example, self.depth = arrangement
         self.stack, self.positions = ("NG", "S") if self.per_example else ("G", "NS")
-        self.depth = "KI" if channels_inner else "IK"
 
     def of_windows(self, g: Geometry, x: Array) -> Array:
         rows, columns = self._oriented(self.depth, self.by_rows)
         order = self._with_groups_inside(rows + columns)
-        layout = order.replace("GI", "C")
-        patches = windows(g, x, layout)
-        patches = split_axis(patches, axes_of(layout, patches.ndim)["C"][0], g.groups)
+        layout, stacked = order.replace("GI", "C"), self.stack + rows + columns
+
+        def copy(x: Array) -> Array:
+            patches = windows(self.target, g, x, layout)
+            patches = split_axis(patches, axes_of(layout, patches.ndim)["C"][0], g.groups)
+            return permute(patches, order, stacked)
+
         looped = g.taps > 1 and g.taps * self.problem.x_channels > MAX_UNROLLED_WINDOW
-        if looped and has_long_runs(g, x, layout):
-            # With taps and channels merged inside the copy, AVX-512 code loads one value at a time.
-            stacked = self.stack + rows + columns
-            patches, order = stored(permute(patches, order, stacked)), stacked
-        return self._stacked(g, patches, order, self.stack, rows, columns)
+        # If the reshape that merges taps and channels fuses into the copy, AVX-512 code loads one
+        # value at a time.
+        alone = looped and has_long_runs(g, x, layout) and self.target.is_one_cpu
+        patches = fenced(self.target, copy, x) if alone else copy(x)
+        return self._stacked(g, patches, stacked, self.stack, rows, columns)
 
     def to_image(self, g: Geometry, matrices: Array) -> Array:
         order = "".join(self._oriented(self.depth, self.by_rows))
         layout = self._with_groups_inside(order)
         patches = self._unstacked(g, matrices, self.stack + order, layout)
         axis = axes_of(layout, patches.ndim)["G"][0]
-        return overlap_add(g, lax.collapse(patches, axis, axis + 2), layout.replace("GI", "C"))
+        return overlap_add(
+            self.target, g, lax.collapse(patches, axis, axis + 2), layout.replace("GI", "C")
+        )
 
     def of_grid(self, g: Geometry, y: Array, by_rows: bool) -> Array:
         rows, columns = self._oriented("O", by_rows)
@@ -72,7 +89,7 @@ class Matrices:
         if self._long_axes(g, layout) == self._long_axes(g, order):
             y = permute(y.reshape(shape), layout, order)
         else:  # XLA would fold the transpose into the product, and YNNPACK takes none on the left.
-            y = reordered(y, layout, order, shape)
+            y = fenced_permute(self.target, y, layout, order, shape)
         return self._stacked(g, y, order, self.stack, rows, columns)
 
     def to_grid(self, g: Geometry, matrices: Array) -> Array:

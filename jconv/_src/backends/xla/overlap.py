@@ -16,11 +16,11 @@ from jconv._src.backends.xla.arrays import (
     VECTOR_LANES,
     add_at,
     for_each_block,
-    materialized,
     slice_at,
     total,
     zero_pad,
 )
+from jconv._src.backends.xla.fence import fenced
 from jconv._src.core.geometry import (
     Geometry,
     Ints,
@@ -31,20 +31,21 @@ from jconv._src.core.geometry import (
     with_item,
 )
 from jconv._src.core.layouts import axes_of, permute
+from jconv._src.core.target import Target
 
 # More terms than this in one fused loop compile slowly and spill registers.
 MAX_UNROLLED_TERMS = 81
 
 
-def overlap_add(geometry: Geometry, columns: Array, layout: str) -> Array:
+def overlap_add(target: Target, geometry: Geometry, columns: Array, layout: str) -> Array:
     """Add each window's values to the cells that it covers: the adjoint of `windows`."""
     g = geometry
     axes = axes_of(layout, columns.ndim)
     shape = g.shape(columns.shape[axes["N"][0]], columns.shape[axes["C"][0]], g.size)
     if layout == "NSCK" and g.channels_last and g.rank > 1 and g.taps > 2 * prod(g.stride):
-        return _add_axis_by_axis(g, columns).reshape(shape)
-    if split := tap_split(g, MAX_UNROLLED_TERMS):
-        add_block = partial(overlap_add, layout=layout)
+        return _add_axis_by_axis(target, g, columns).reshape(shape)
+    if split := tap_split(g, phase_terms(g), MAX_UNROLLED_TERMS):
+        add_block = partial(overlap_add, target, layout=layout)
         return sum_tap_blocks(g, split, add_block, columns, axes["K"][0], shape, columns.dtype)
     blocks = tuple(map(ceil_div, g.size, g.stride))
 
@@ -55,19 +56,22 @@ def overlap_add(geometry: Geometry, columns: Array, layout: str) -> Array:
         part = permute(part, layout, g.layout.replace("S", "SK"))
         return interleave_axes(part, g.first_spatial_axis, g.rank)
 
-    return sum_phases(g, term, columns, shape)
+    return sum_phases(target, g, term, columns, shape)
 
 
-def _add_axis_by_axis(g: Geometry, columns: Array) -> Array:
+def _add_axis_by_axis(target: Target, g: Geometry, columns: Array) -> Array:
     """With the taps innermost, summing one axis at a time keeps the reads close together."""
     batch, channels = columns.shape[0], columns.shape[g.rank + 1]
     outer, last = g.on_axes(slice(-1)), g.on_axes(slice(-1, None))
     rows = columns.reshape(
         batch * prod(outer.grid), *last.grid, channels * outer.taps, *last.kernel
     )
-    rows = overlap_add(last, rows, "NSCK")
+    rows = overlap_add(target, last, rows, "NSCK")
     return overlap_add(
-        outer, rows.reshape(batch, *outer.grid, last.size[0] * channels, *outer.kernel), "NSCK"
+        target,
+        outer,
+        rows.reshape(batch, *outer.grid, last.size[0] * channels, *outer.kernel),
+        "NSCK",
     )
 
 
@@ -114,7 +118,11 @@ def _axis_runs(g: Geometry) -> list[list[_Run]]:
 
 
 def sum_phases(
-    g: Geometry, term: Callable[[Array, tuple[range, ...], Ints], Array], source: Array, shape: Ints
+    target: Target,
+    g: Geometry,
+    term: Callable[[Array, tuple[range, ...], Ints], Array],
+    source: Array,
+    shape: Ints,
 ) -> Array:
     """Build an image of `shape` phase by phase, so that no work goes to the stride's gaps.
 
@@ -147,27 +155,22 @@ def sum_phases(
     lengths = tuple(count * stride for count, stride in zip(blocks, g.stride, strict=True))
     # A few terms in long runs are as fast fused into their reader.
     fuses = g.taps == 1 or (g.stride[-1] >= 2 * VECTOR_LANES and g.taps <= 8 * prod(g.stride))
-    image = build(source) if fuses else materialized(build, source)
+    image = build(source) if fuses else fenced(target, build, source)
     image = image.reshape(*leading, *lengths, *trailing)
     return lax.slice(image, (0,) * len(shape), shape)
 
 
-def _terms_per_axis(g: Geometry) -> list[int]:
-    return [sum(len(run.sources) for run in runs) for runs in _axis_runs(g)]
+def phase_terms(g: Geometry) -> Ints:
+    """For each axis, the number of terms that `sum_phases` unrolls."""
+    return tuple(sum(len(run.sources) for run in runs) for runs in _axis_runs(g))
 
 
-def phase_terms(g: Geometry) -> int:
-    """The number of terms that `sum_phases` unrolls."""
-    return prod(_terms_per_axis(g))
-
-
-def tap_split(g: Geometry, max_terms: int) -> tuple[int, int] | None:
-    """If `sum_phases` would unroll too much: the kernel axis to loop over, and the taps a turn."""
-    counts = _terms_per_axis(g)
-    if prod(counts) <= max(max_terms, 1):
+def tap_split(g: Geometry, terms: Ints, max_terms: int) -> tuple[int, int] | None:
+    """If the axes' `terms` are too many to unroll: the axis to loop over, and its taps per turn."""
+    if prod(terms) <= max(max_terms, 1):
         return None
-    axis = next(axis for axis, count in enumerate(counts) if count > 1)
-    return axis, max(1, g.kernel[axis] * max_terms // (2 * prod(counts)))
+    axis = next(axis for axis, count in enumerate(terms) if count > 1)
+    return axis, max(1, g.kernel[axis] * max_terms // (2 * prod(terms)))
 
 
 def sum_tap_blocks(

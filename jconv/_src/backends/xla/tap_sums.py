@@ -13,15 +13,16 @@ from jax import Array, lax
 
 from jconv._src.backends.xla.arrays import (
     for_each_block,
-    materialized,
     padded_copy,
     shifted,
     slice_at,
     total,
     write_at,
 )
+from jconv._src.backends.xla.fence import fenced
 from jconv._src.backends.xla.overlap import (
     MAX_UNROLLED_TERMS,
+    phase_terms,
     sum_phases,
     sum_tap_blocks,
     take_taps,
@@ -31,6 +32,7 @@ from jconv._src.backends.xla.reductions import sum_positions
 from jconv._src.backends.xla.windows import padded_image
 from jconv._src.core.geometry import Geometry, Ints, ceil_div
 from jconv._src.core.layouts import permute, split_axis
+from jconv._src.core.target import Target
 
 TERMS_PER_CHAIN = 9
 
@@ -38,7 +40,7 @@ TERMS_PER_CHAIN = 9
 def conv(g: Geometry, x: Array, w: Array) -> Array:
     summed, made = w.shape[0], w.shape[-1]
     shape = g.shape(x.shape[0], made, g.grid)
-    if split := _tap_blocks(g, summed):
+    if split := tap_split(g, g.kernel, MAX_UNROLLED_TERMS // summed):
         axis, limit = split
 
         def add_block(start: Any, taps: int, y: Array) -> Array:
@@ -58,7 +60,7 @@ def conv(g: Geometry, x: Array, w: Array) -> Array:
     return total(chains).reshape(shape)
 
 
-def conv_joined_rows(g: Geometry, x: Array, w: Array) -> Array:
+def conv_joined_rows(target: Target, g: Geometry, x: Array, w: Array) -> Array:
     """Where a column of taps leaves its row it reads the next one, so its sum is masked there."""
     height, width = g.grid[-2:]
     (top, _), (left, _) = g.padding[-2:]
@@ -81,23 +83,27 @@ def conv_joined_rows(g: Geometry, x: Array, w: Array) -> Array:
             sums.append(part if inside.all() else jnp.where(mask, part, 0))
         return total(sums)
 
-    y = materialized(add_columns, padded_image(joined, lax.collapse(x, g.rank), lengths), w)
+    y = fenced(
+        target, add_columns, padded_image(target, joined, lax.collapse(x, g.rank), lengths), w
+    )
     return split_axis(y, g.rank, height)
 
 
-def data_grad(g: Geometry, w: Array, y: Array, pad_each_tap: bool = False) -> Array:
+def data_grad(target: Target, g: Geometry, w: Array, y: Array, pad_each_tap: bool = False) -> Array:
     summed, made = w.shape[0], w.shape[-1]
     first = g.first_spatial_axis
     shape = g.shape(y.shape[0], made, g.size)
-    if split := tap_split(g, MAX_UNROLLED_TERMS // summed):
-        return sum_tap_blocks(g, split, partial(data_grad, y=y), w, 1, shape, y.dtype)
+    if split := tap_split(g, phase_terms(g), MAX_UNROLLED_TERMS // summed):
+        return sum_tap_blocks(g, split, partial(data_grad, target, y=y), w, 1, shape, y.dtype)
     blocks = tuple(map(ceil_div, g.size, g.stride))
     ones, margins = (1,) * g.rank, (0,) * g.rank
     if not pad_each_tap:
         axes = list(zip(g.window, g.padding, g.stride, blocks, strict=True))
         margins = tuple((span - 1 - before) // stride for span, (before, _), stride, _ in axes)
         ends = [n + ceil_div(before, stride) for _, (before, _), stride, n in axes]
-        y = padded_copy(y, first, zip(margins, map(operator.sub, ends, g.grid), strict=True))
+        y = padded_copy(
+            target, y, first, zip(margins, map(operator.sub, ends, g.grid), strict=True)
+        )
     channel_axis = 2 * g.rank + 1 if g.channels_last else 1
 
     def term(y: Array, taps: tuple[range, ...], shifts: Ints) -> Array:
@@ -112,13 +118,13 @@ def data_grad(g: Geometry, w: Array, y: Array, pad_each_tap: bool = False) -> Ar
         )
         return lax.collapse(total(products), channel_axis, channel_axis + 2)
 
-    return sum_phases(g, term, y, shape)
+    return sum_phases(target, g, term, y, shape)
 
 
 def weight_grad(g: Geometry, x: Array, y: Array) -> Array:
     summed = x.shape[g.channel_axis] // g.groups
     shape = (y.shape[g.channel_axis], summed, *g.kernel)
-    if split := _tap_blocks(g, 1):
+    if split := tap_split(g, g.kernel, MAX_UNROLLED_TERMS):
         axis, limit = split
 
         def write_block(start: Any, taps: int, w: Array) -> Array:
@@ -142,14 +148,6 @@ def _channel(g: Geometry, data: Array, index: int) -> Array:
     """One channel of every group, shaped to broadcast against the group's result channels."""
     grouped = split_axis(data, g.channel_axis, g.groups)
     return lax.slice_in_dim(grouped, index, index + 1, axis=g.channel_axis + 1)
-
-
-def _tap_blocks(g: Geometry, summed: int) -> tuple[int, int] | None:
-    """If there are too many terms to unroll: the kernel axis to loop over, and the taps a turn."""
-    if g.taps == 1 or g.taps * summed <= MAX_UNROLLED_TERMS:
-        return None
-    axis = next(axis for axis, taps in enumerate(g.kernel) if taps > 1)
-    return axis, max(1, g.kernel[axis] * MAX_UNROLLED_TERMS // (2 * g.taps * summed))
 
 
 def _tap_block(g: Geometry, x: Array, axis: int, start: Any, taps: int) -> tuple[Geometry, Array]:

@@ -15,6 +15,7 @@ from jconv._src.backends.xla.arrays import add_at, for_each_block, slice_at, wri
 from jconv._src.backends.xla.windows import padded_image
 from jconv._src.core.geometry import Geometry, with_item
 from jconv._src.core.problem import Problem
+from jconv._src.core.target import Target
 
 
 class Tiles:
@@ -23,8 +24,8 @@ class Tiles:
     A convolution's cuts of the first spatial axis fall on multiples of `unit`.
     """
 
-    def __init__(self, p: Problem, positions: int, unit: int = 1) -> None:
-        self.problem = p
+    def __init__(self, p: Problem, target: Target, positions: int, unit: int = 1) -> None:
+        self.problem, self.target = p, target
         grid = p.geometry.grid
         # The outermost axis that can be cut finely enough keeps the longest contiguous runs.
         fine_enough = (a for a, count in enumerate(grid) if p.positions <= 4 * positions * count)
@@ -82,7 +83,7 @@ class Tiles:
 
     def _reader(self, x: Array) -> Callable[[Any, int], tuple[Geometry, Array]]:
         g = self.problem.geometry
-        padded = padded_image(g, x, g.block_aligned)
+        padded = padded_image(self.target, g, x, g.block_aligned)
 
         def read(start: Any, rows: int) -> tuple[Geometry, Array]:
             tile = g.with_axis(self.axis, grid=rows)

@@ -8,24 +8,19 @@ from functools import partial
 import numpy as np
 from jax import Array, lax
 
-from jconv._src.backends.xla.arrays import (
-    VECTOR_LANES,
-    materialized,
-    on_one_cpu,
-    padded_copy,
-    reordered,
-    total,
-)
+from jconv._src.backends.xla.arrays import VECTOR_LANES, padded_copy, total
+from jconv._src.backends.xla.fence import fenced, fenced_permute
 from jconv._src.core.geometry import Geometry, Ints, Pair, ceil_div, interleaved
 from jconv._src.core.layouts import split_axis
+from jconv._src.core.target import Target
 
 
-def padded_image(geometry: Geometry, x: Array, lengths: Ints) -> Array:
+def padded_image(target: Target, geometry: Geometry, x: Array, lengths: Ints) -> Array:
     """Pad or crop to `lengths`, with the windows kept in place."""
-    return padded_copy(x, geometry.first_spatial_axis, geometry.padding_to(lengths))
+    return padded_copy(target, x, geometry.first_spatial_axis, geometry.padding_to(lengths))
 
 
-def windows(geometry: Geometry, x: Array, layout: str) -> Array:
+def windows(target: Target, geometry: Geometry, x: Array, layout: str) -> Array:
     """Copy out every window. No arithmetic touches the data, and no tap is unrolled."""
     g = geometry
     if g.blocks == g.grid:
@@ -33,13 +28,13 @@ def windows(geometry: Geometry, x: Array, layout: str) -> Array:
     else:
         inner_steps = g.stride if layout.index("K") < layout.index("S") else g.dilation
         lengths = tuple(map(_length_in_whole_steps, g.size, g.covered, inner_steps, g.padding))
-    padded = padded_image(g, x, lengths)
+    padded = padded_image(target, g, x, lengths)
     long_hops = g.stride[0] >= 2 * VECTOR_LANES and g.blocks != g.grid and g.dilation == (1,)
     if long_hops and layout == "NCKS" and not g.channels_last:
-        return _frames(g, padded)
-    if has_long_runs(g, x, layout) or g.taps == 1 or not on_one_cpu.get():
+        return _frames(target, g, padded)
+    if has_long_runs(g, x, layout) or g.taps == 1 or not target.is_one_cpu:
         return _windows(g, layout, padded)
-    return materialized(partial(_windows, g, layout), padded)
+    return fenced(target, partial(_windows, g, layout), padded)
 
 
 def has_long_runs(g: Geometry, x: Array, layout: str) -> bool:
@@ -52,10 +47,10 @@ def _length_in_whole_steps(size: int, needed: int, step: int, padding: Pair) -> 
     return size if fits_as_it_is else ceil_div(needed, step) * step
 
 
-def _frames(g: Geometry, x: Array) -> Array:
+def _frames(target: Target, g: Geometry, x: Array) -> Array:
     """1-D windows far apart: transpose the signal once, not once per window that overlaps it."""
     (kernel,), (stride,), (batch, channels, length) = g.kernel, g.stride, x.shape
-    phases = reordered(x, "NCBP", "NCPB", (batch, channels, length // stride, stride))
+    phases = fenced_permute(target, x, "NCBP", "NCPB", (batch, channels, length // stride, stride))
     hops = g.with_axis(0, kernel=ceil_div(kernel, stride), stride=1).prepadded(phases.shape[-1:])
     columns = split_axis(_windows(hops, "NCKS", lax.collapse(phases, 1, 3)), 1, channels)
     columns = columns.swapaxes(2, 3).reshape(batch, channels, hops.taps * stride, *g.grid)

@@ -8,21 +8,29 @@ runs in `phases`. Transforming a second axis costs XLA more in memory passes tha
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jconv._src import compat
 from jconv._src.backends.xla import matmul
-from jconv._src.backends.xla.arrays import BARRIERS_STOP_FUSION, reordered, total, zero_pad
-from jconv._src.backends.xla.phases import has_phases, in_phases, run_in_phases
-from jconv._src.backends.xla.rewrites import run_by_examples, run_in_other_layout, run_mirrored
+from jconv._src.backends.xla.arrays import total, zero_pad
+from jconv._src.backends.xla.entry import xla_plan
+from jconv._src.backends.xla.fence import fenced_permute
+from jconv._src.backends.xla.phases import InPhases, has_phases, in_phases
+from jconv._src.backends.xla.rewrites import InOtherLayout, Mirrored, by_examples_if_large
 from jconv._src.backends.xla.tiling import Tiles
 from jconv._src.backends.xla.windows import padded_image
 from jconv._src.core.geometry import Geometry, ceil_div, with_item
 from jconv._src.core.layouts import permute, split_axis
+from jconv._src.core.plan import Plan, Recipe
 from jconv._src.core.problem import Problem
+from jconv._src.core.target import UNKNOWN_TARGET, Target
+
+NAME = "winograd"
 
 TILE_BYTES = 32 << 20
 TILE = 4  # Outputs per transform, and the most taps per piece.
@@ -54,47 +62,63 @@ def as_conv(p: Problem) -> Problem:
 
 def saving(p: Problem) -> float:
     """The products of a direct sum over this algorithm's, whose last tile may be partly empty."""
-    inner = _Transforms(as_conv(p)).inner
+    inner = _Transforms(as_conv(p), UNKNOWN_TARGET).inner
     return (p.positions * p.weight_size) / (inner.positions * inner.weight_size)
 
 
-def run(p: Problem, a: Array, b: Array) -> Array:
+def plan(p: Problem, target: Target) -> Plan | str:
+    return declines(p) or xla_plan(NAME, p, target, _in_parts)
+
+
+def _in_parts(p: Problem, target: Target) -> Recipe:
     if p.geometry.rank == 3:  # A volume has too few rows for "matmul" to cut it into good tiles.
-        return run_by_examples(_run, p, a, b, 3 * p.data_size)
-    return _run(p, a, b)
+        return by_examples_if_large(_recipe, p, target, 3 * p.data_size)
+    return _recipe(p, target)
 
 
-def _run(p: Problem, a: Array, b: Array) -> Array:
+def _recipe(p: Problem, target: Target, order: str | None = None) -> Recipe:
+    order = order or p.weight_order
     if not p.geometry.unit_stride:
         # Space to depth copies the weight, so the caller's order no longer counts.
-        return run_in_phases(_run, replace(p, weight_order="OIK"), a, b, channels_last=True)
+        return InPhases(_recipe(in_phases(p, True), target, "OIK"), channels_last=True)
     if p.op == "data_grad":
-        return run_mirrored(_run, p, a, b)
-    if not p.geometry.channels_last:
-        # Fused into the transpose, the last transform would not vectorize.
-        return run_in_other_layout(lambda *args: lax.optimization_barrier(_run(*args)), p, a, b)
-    a, b = a.astype(p.sum_dtype), b.astype(p.sum_dtype)
-    if p.op == "conv":
-        return _conv(p, a, b)
-    plan = _Transforms(p)
-    return plan.weight_back(matmul.multiply(plan.inner, plan.image(a), plan.grid(b), TILE_BYTES))
-
-
-def _conv(p: Problem, x: Array, w: Array) -> Array:
-    """A large image runs in bands, so that its transform is never written to memory whole."""
-    whole = _Transforms(p)
-    weight = whole.weight(w)
-
-    def band(g: Geometry, x: Array) -> Array:
-        plan = _Transforms(replace(p, geometry=g))
-        return plan.grid_back(matmul.multiply(plan.inner, plan.image(x), weight, TILE_BYTES))
-
-    copied = whole.inner.positions * whole.inner.window_bytes
+        return Mirrored(_recipe(p.mirrored(), target, order))
+    last = replace(p.with_layout(True), weight_order=order)
+    inner = _Transforms(last, target).inner
+    copied = inner.positions * inner.window_bytes
     # Where fences are conditionals, a band costs more, and only narrow layers repay it.
-    if copied <= 2 * TILE_BYTES or (p.y_channels >= 64 and not BARRIERS_STOP_FUSION):
-        return band(p.geometry, x)
-    positions = max(p.positions * TILE_BYTES // (2 * copied), TILE * matmul.MIN_TILE_POSITIONS)
-    return Tiles(p, positions, unit=TILE * whole.dilation).conv(band, x)
+    whole = copied <= 2 * TILE_BYTES or (p.y_channels >= 64 and not compat.BARRIERS_STOP_FUSION)
+    band = max(p.positions * TILE_BYTES // (2 * copied), TILE * matmul.MIN_TILE_POSITIONS)
+    first = not p.geometry.channels_last
+    recipe = AtPoints(order, None if whole or p.op != "conv" else band, ends_in_barrier=first)
+    return InOtherLayout(recipe) if first else recipe
+
+
+@dataclass(frozen=True)
+class AtPoints:
+    weight_order: str
+    band: int | None  # Windows. A large image's transform is never written to memory whole.
+    ends_in_barrier: bool  # Fused into a transpose, the last transform would not vectorize.
+
+    def __call__(self, p: Problem, target: Target, a: Array, b: Array) -> Array:
+        p = replace(p, weight_order=self.weight_order)
+        a, b = a.astype(p.sum_dtype), b.astype(p.sum_dtype)
+        whole = _Transforms(p, target)
+
+        def multiply(inner: Problem, a: Array, b: Array) -> Array:
+            return matmul.tiled_product(inner, target, TILE_BYTES)(inner, target, a, b)
+
+        def band(g: Geometry, x: Array) -> Array:
+            part = _Transforms(replace(p, geometry=g), target)
+            return part.grid_back(multiply(part.inner, part.image(x), weight))
+
+        if p.op == "weight_grad":
+            result = whole.weight_back(multiply(whole.inner, whole.image(a), whole.grid(b)))
+        else:
+            weight = whole.weight(b)
+            tiles = Tiles(p, target, self.band or p.positions, unit=TILE * whole.dilation)
+            result = tiles.conv(band, a)
+        return lax.optimization_barrier(result) if self.ends_in_barrier else result
 
 
 @functools.cache
@@ -119,7 +143,8 @@ class _Transforms:
     sequences stay neighbours in memory and form a new spatial axis with one tap.
     """
 
-    def __init__(self, p: Problem) -> None:
+    def __init__(self, p: Problem, target: Target) -> None:
+        self.target = target
         g = self.geometry = p.geometry
         self.dtype = p.sum_dtype
         self.taps = min(g.kernel[0], TILE)
@@ -147,7 +172,7 @@ class _Transforms:
     def image(self, x: Array) -> Array:
         count, _, *others = self.inner.geometry.size
         lengths = ((count + 1) * TILE * self.dilation, *others)
-        x = self._tiled(padded_image(self.geometry, x, lengths))
+        x = self._tiled(padded_image(self.target, self.geometry, x, lengths))
         cells = [x[:, i // TILE : i // TILE + count, i % TILE] for i in range(self.points)]
         return self._to_points(self.for_image, cells)
 
@@ -163,7 +188,9 @@ class _Transforms:
     def weight(self, w: Array) -> Array:
         layout = self.inner.weight_order
         axis = layout.index("K")
-        w = (permute if self.inner.taps_first else reordered)(w, "OIK", layout)
+        w = (permute if self.inner.taps_first else partial(fenced_permute, self.target))(
+            w, "OIK", layout
+        )
         w = zero_pad(w, axis, [(0, self.pieces * self.taps - w.shape[axis])])
         w = jnp.expand_dims(split_axis(w, axis, self.pieces), axis + 2)
         w = self._combine(self.for_weight, jnp.unstack(w, axis=axis + 1), 0)

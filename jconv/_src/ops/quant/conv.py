@@ -82,25 +82,37 @@ def conv(
 ) -> QArray:
     """Convolve int8 or uint8 arrays exactly, then requantize as a given runtime does.
 
+    >>> import jconv, numpy as np
+    >>> from jconv.quant import QArray
     >>> x, weight = QArray(np.uint8([[11, 12, 13]]), 0.5, 10), QArray(np.int8([[[1, 1, 1]]]), 1.0)
-    >>> conv(x, weight, padding=1).values.tolist()
+    >>> jconv.quant.conv(x, weight, padding=1).values.tolist()
     [[3, 6, 5]]
-    >>> conv(x, weight, padding=1, out_scale=1.0, out_zero_point=100).values.tolist()
+    >>> jconv.quant.conv(x, weight, padding=1, out_scale=1.0, out_zero_point=100).values.tolist()
     [[102, 103, 102]]
 
-    The arguments are those of `jconv.conv`, but for these:
-
     Args:
-        x: Has one scale and one zero point. Zero padding stands for the zero point.
-        weight: May have a scale and a zero point per output channel.
+        x: `(..., C, *spatial)`, with one scale and one zero point, which zero padding stands for.
+        weight: `(C_out, C // groups, *kernel)`. Its scale and zero point may be per output channel.
         bias: int32 at the scale `x.scale * weight.scale`, a `QArray`, or floats.
+        stride: The step between windows; an int, or one per axis.
+        padding: An int, one int or `(before, after)` pair per axis (negative crops), "valid",
+            "same", "same_upper", "same_lower" or "causal".
+        dilation: The step between taps; an int, or one per axis.
+        groups: The number of independent blocks of channels.
         out_scale: The result's scale. None returns the exact int32 sums.
         out_zero_point: The result's zero point.
         out_dtype: int8 or uint8; by default that of `x`.
         rounding: "onnx" (ONNX Runtime), "glow" or "tflite" (double rounding).
         requantize: With "glow", the parameters that scale the sums, in place of derived ones.
         bias_requantize: With "glow", the same for an integer bias.
+        padding_mode: "zeros", "reflect", "replicate" or "circular".
         activation: "relu", "relu6", `Clip` or `LeakyRelu`, applied after requantizing.
+        channels_last: Whether the channel axis of the data and of the result comes last.
+        weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
+        algorithm: None chooses. A name runs that algorithm, or raises and says why it cannot.
+
+    Returns:
+        A `QArray` of shape `(..., C_out, *out_spatial)`.
     """
     layer = Layer.read(
         "quant.conv", groups, channels_last, weight_layout, padding_mode, None, algorithm
@@ -138,15 +150,49 @@ def conv_transpose(
 ) -> QArray:
     """`jconv.conv_transpose` in integers, with the keywords of `jconv.quant.conv`.
 
+    >>> import jconv, numpy as np
+    >>> from jconv.quant import QArray
     >>> x, weight = QArray(np.uint8([[11, 12]]), 1.0, 10), QArray(np.int8([[[1, 10, 100]]]), 1.0)
-    >>> conv_transpose(x, weight, stride=2).values.tolist()
+    >>> jconv.quant.conv_transpose(x, weight, stride=2).values.tolist()
     [[1, 10, 102, 20, 200]]
 
     The weight's O axis is per group, so per-channel parameters on it repeat in each group. A
     depthwise weight may have them on its I axis instead.
+
+    Args:
+        x: `(..., C, *spatial)`, with one scale and one zero point.
+        weight: `(C, C_out // groups, *kernel)`, or as `weight_layout` says.
+        bias: int32 at the scale `x.scale * weight.scale`, a `QArray`, or floats.
+        stride: The step between stamps; an int, or one per axis.
+        padding: What is cropped from the output, in any form that `conv` takes.
+        output_padding: Cells added at the end of each axis; below `max(stride, dilation)`.
+        groups: The number of independent blocks of channels.
+        dilation: The step between taps; an int, or one per axis.
+        output_size: The spatial size of the result, in place of `output_padding`.
+        out_scale: The result's scale. None returns the exact int32 sums.
+        out_zero_point: The result's zero point.
+        out_dtype: int8 or uint8; by default that of `x`.
+        rounding: "onnx", "glow" or "tflite".
+        requantize: As in `jconv.quant.conv`.
+        bias_requantize: As in `jconv.quant.conv`.
+        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        activation: "relu", "relu6", `Clip` or `LeakyRelu`, applied after requantizing.
+        channels_last: Whether the channel axis of the data and of the result comes last.
+        weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
+        algorithm: None chooses. A name runs that algorithm, or raises and says why it cannot.
+
+    Returns:
+        A `QArray` of shape `(..., C_out, *out_spatial)`.
     """
     layer = Layer.read(
-        "quant.conv_transpose", groups, channels_last, weight_layout, padding_mode, None, algorithm
+        "quant.conv_transpose",
+        groups,
+        channels_last,
+        weight_layout,
+        padding_mode,
+        None,
+        algorithm,
+        transposed=True,
     )
     place = stamping(stride, padding, dilation, channels_last, output_padding, output_size)
     output = _Output(
@@ -179,7 +225,7 @@ def _convolve(
             f"x must have one scale and zero point, not one per channel of axis {x.axis}."
         )
     data, w, g, restore_batch = layer.operands(x.values, weight.values, place)
-    weight_scale, weight_zero = _per_output_channel(layer, weight, w)
+    weight_scale, weight_zero = _per_output_channel(layer, weight)
     sums = exact_sums(layer, g, data, x.zero_point, w, weight_zero)
     estimate = estimate_if_long(layer, g, data, x.zero_point, w, weight_zero)
 
@@ -218,7 +264,7 @@ def _out_dtype(out_dtype: Any, x: QArray) -> np.dtype:
     return dtype
 
 
-def _per_output_channel(layer: Layer, weight: QArray, w: Array) -> list[Array]:
+def _per_output_channel(layer: Layer, weight: QArray) -> list[Array]:
     """The weight's scale and zero point, each a scalar or one per output channel."""
     parameters = [weight.scale, weight.zero_point]
     if weight.axis is None or not weight.is_per_channel:
@@ -227,8 +273,9 @@ def _per_output_channel(layer: Layer, weight: QArray, w: Array) -> list[Array]:
     if axis in axes["O"]:
         copies = layer.groups if layer.transposed else 1
         return [jnp.tile(p, copies) if p.ndim else p for p in parameters]
-    if axis in axes["I"] and layer.transposed and len(w) == layer.groups:
-        return [jnp.repeat(p, w.shape[1]) if p.ndim else p for p in parameters]
+    inputs, outputs, *_ = layer.weight_shape(weight.values)
+    if axis in axes["I"] and layer.transposed and inputs == layer.groups:
+        return [jnp.repeat(p, outputs) if p.ndim else p for p in parameters]
     raise BadValueError(
         f"weight has per-channel parameters on axis {weight.axis}, but in layout "
         f"{layer.weight_layout!r} its output channels are axis {axes['O'][0]}. Quantize along that."

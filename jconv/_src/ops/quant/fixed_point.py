@@ -17,11 +17,17 @@ from jconv._src.ops.quant.arithmetic import multiply_and_shift, shift_left, sign
 class FixedPoint(NamedTuple):
     """Scales an int32 v as `((v >> pre_shift)*multiplier + 2**post_shift // 2) >> post_shift`.
 
-    >>> tenth = FixedPoint.from_scale(0.1)
+    >>> import jconv, numpy as np
+    >>> tenth = jconv.quant.FixedPoint.from_scale(0.1)
     >>> [int(field) for field in tenth], tenth.apply(np.int32([14, 15, -1000])).tolist()
     ([0, 12, 410], [1, 2, -100])
 
     Each field is an integer, or one per channel.
+
+    Attributes:
+        pre_shift: The bits dropped before multiplying.
+        post_shift: The bits rounded away afterwards.
+        multiplier: The integer factor.
     """
 
     pre_shift: Any

@@ -35,17 +35,21 @@ def quantize(
 ) -> QArray:
     """Round `x / scale` half to even, add the zero point, and clamp to `dtype`.
 
-    >>> quantize(np.float32([-1, 0.25, 99]), 0.5, 0).values.tolist()
+    >>> import jconv, numpy as np
+    >>> jconv.quant.quantize(np.float32([-1, 0.25, 99]), 0.5, 0).values.tolist()
     [-2, 0, 127]
 
     Args:
         x: Real numbers.
-        scale: A number, or one per channel. None spreads the range of `x`, widened to hold 0,
-            over the dtype.
+        scale: A number, or one per channel. None spreads the range of `x`, widened to hold 0, over
+            the dtype.
         zero_point: The same. None puts the low end of that range at the dtype's minimum.
         dtype: int8 or uint8; with a given scale also int32, whose zero point is by default 0.
         axis: The channel axis, if the parameters are per channel.
         symmetric: Put the zero point in the middle of the dtype, and max|x| 127 steps from it.
+
+    Returns:
+        A `QArray` with the shape of `x`.
     """
     quantized, _ = _quantize(x, scale, zero_point, dtype, axis, symmetric)
     if (known := concrete(quantized.scale)) is not None and not np.isfinite(known).all():
@@ -65,10 +69,22 @@ def fake_quantize(
 ) -> Array:
     """`quantize(x, ...).dequantize()` in the dtype of `x`, with a straight-through gradient.
 
-    >>> fake_quantize(np.float32([-1, 0.3, 99]), 0.5, 0).tolist()
+    >>> import jconv, numpy as np
+    >>> jconv.quant.fake_quantize(np.float32([-1, 0.3, 99]), 0.5, 0).tolist()
     [-1.0, 0.5, 63.5]
 
     The gradient is 1, or 0 where the clamp acts, as in PyTorch. None flows to the scale.
+
+    Args:
+        x: Real numbers.
+        scale: A number, one per channel, or None for one from the range of `x`.
+        zero_point: The same.
+        dtype: The integer type whose range clamps the values.
+        axis: The channel axis, if the parameters are per channel.
+        symmetric: Put the zero point in the middle of the dtype.
+
+    Returns:
+        An array with the shape of `x`.
     """
     return _quantize(x, scale, zero_point, dtype, axis, symmetric, fake=True)[1]
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jconv._src.backends.xla.arrays import materialized
+from jconv._src.backends.xla.fence import fenced
+from jconv._src.core.target import UNKNOWN_TARGET
 from jconv._src.ops.quant.arithmetic import (
     add_zero_point,
     divide,
@@ -36,12 +37,12 @@ def _glow(sums: Array, x_scale: Array, weight_scale: Array, out_scale: Array) ->
 
 
 def glow_parameters(m: Array) -> FixedPoint:
-    return FixedPoint(*materialized(lambda: jnp.stack(FixedPoint.from_scale(m))))
+    return FixedPoint(*fenced(UNKNOWN_TARGET, lambda: jnp.stack(FixedPoint.from_scale(m))))
 
 
 def _tflite(sums: Array, x_scale: Array, weight_scale: Array, out_scale: Array) -> Array:
     scales = jnp.stack(jnp.broadcast_arrays(x_scale, weight_scale, out_scale))
-    return _round_twice(sums, *materialized(_tflite_parameters, scales))
+    return _round_twice(sums, *fenced(UNKNOWN_TARGET, _tflite_parameters, scales))
 
 
 def _tflite_parameters(scales: Array) -> Array:

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jconv._src.arguments.operands import per_channel
-from jconv._src.backends.xla.arrays import materialized
+from jconv._src.arguments.operands import default_layout, per_channel
+from jconv._src.backends.xla.fence import fenced
 from jconv._src.core.geometry import Geometry
-from jconv._src.core.layouts import split_axis
+from jconv._src.core.layouts import permute, split_axis
+from jconv._src.core.target import UNKNOWN_TARGET
 from jconv._src.ops.layer import Layer
 
 INT32 = np.dtype(np.int32)
@@ -25,26 +26,28 @@ def exact_sums(
     `w_zero` is a scalar, or has one entry per output channel.
     """
     (x, x_zero), (w, w_zero) = _signed(x, x_zero), _signed(w, w_zero)
-    helper = replace(layer, name=None, algorithm=None)
+    helper = _helper(layer)
+    y_channels, x_channels, *_ = layer.weight_shape(w)
     if not layer.transposed and layer.mode == "zeros":
         # With the zero point as padding, every window has all its taps.
         config = g.shape((0, 0, 0), (0, 0, 0), tuple((*pair, 0) for pair in g.padding))
         if any(map(any, g.padding)):
-            x = materialized(lambda x: lax.pad(x, x_zero.astype(np.int8), config), x)
+            x = fenced(UNKNOWN_TARGET, lambda x: lax.pad(x, x_zero.astype(np.int8), config), x)
         g = g.prepadded(g.padded_size)
 
     def centred_sums(layer: Layer, w: Array) -> Array:
         """The sums of (x - x_zero) * w."""
+        usual = permute(w, layer.weight_order, "OIK")
         if layer.transposed:
-            per_tap = split_axis(w, 0, layer.groups).sum(1, INT32)
+            per_tap = split_axis(usual, 0, layer.groups).sum(1, INT32)
             present = jnp.ones(g.shape(1, layer.groups, g.grid), INT32)
             weight_sums = helper.forward(g, present, per_tap, INT32)
         else:
-            weight_sums = per_channel(g, w.sum(range(1, w.ndim), INT32))
+            weight_sums = per_channel(g, usual.sum(range(1, w.ndim), INT32))
         return layer.forward(g, x, w, INT32) - x_zero * weight_sums
 
     def without_weight_zero(sums: Array) -> Array:
-        channels = (len(w), 1) if layer.transposed else (layer.groups, w.shape[1])
+        channels = (y_channels, 1) if layer.transposed else (layer.groups, x_channels)
         window_sums = centred_sums(helper, jnp.ones((*channels, *g.kernel), np.int8))
         repeats = sums.shape[g.channel_axis] // layer.groups
         return sums - per_channel(g, w_zero) * jnp.repeat(window_sums, repeats, g.channel_axis)
@@ -59,6 +62,7 @@ def estimate_if_long(
     layer: Layer, g: Geometry, x: Array, x_zero: Array, w: Array, w_zero: Array
 ) -> Array | None:
     """The sums in float32 if they can overflow int32, to tell which have."""
+    w = permute(w, layer.weight_order, "OIK")
     channels = len(w) // layer.groups if layer.transposed else w.shape[1]
     if channels * prod(g.kernel) <= MAX_SAFE_TERMS:
         return None
@@ -67,8 +71,13 @@ def estimate_if_long(
         per_group = (layer.groups, 1, -1) if layer.transposed else (layer.groups, -1, 1)
         w_zero = w_zero.reshape(*per_group, *[1] * g.rank)
     w = lax.collapse(w - w_zero, 0, 2)
-    rough = replace(layer, name=None, algorithm=None, precision=(lax.Precision.HIGHEST,) * 2)
+    rough = replace(_helper(layer), precision=(lax.Precision.HIGHEST,) * 2)
     return rough.forward(g, x.astype(np.float32), w.astype(np.float32), np.dtype(np.float32))
+
+
+def _helper(layer: Layer) -> Layer:
+    """The layer for a convolution that corrects the sums, with a weight in PyTorch's layout."""
+    return replace(layer, name=None, algorithm=None, weight_layout=default_layout(layer.transposed))
 
 
 def _signed(values: Array, zero_point: Array) -> tuple[Array, Array]:

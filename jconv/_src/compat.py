@@ -1,0 +1,133 @@
+"""Every JAX version test, and every use of a JAX name that has no promise of stability."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+# From JAX 0.11 on, 2-D convolutions and stacks of small products are up to twice as fast on a CPU.
+NEW_XLA = jax.__version_info__ >= (0, 11)
+BARRIERS_STOP_FUSION = NEW_XLA  # Before, XLA's CPU back end fuses across optimization barriers.
+
+# The lowering platforms that have rules of their own, and the names that jconv knows them by.
+_PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu", None: "other"}
+
+Primitive = core.Primitive
+
+
+class Lowering(NamedTuple):
+    """What JAX knows of a program once it lowers it."""
+
+    platform: str
+    one_device: bool
+    exporting: bool
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def default_matmul_precision() -> Any:
+    return jax.config.values["jax_default_matmul_precision"]
+
+
+def pin_row_major(array: Array) -> Array:
+    return with_layout_constraint(array, Layout(tuple(range(array.ndim))))
+
+
+def vary_alike(arrays: Sequence[Array]) -> list[Array]:
+    """Inside shard_map, the operands of a primitive must vary over the same mesh axes."""
+    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    union = frozenset().union(*varying)
+    return [
+        lax.pcast(array, tuple(union - axes), to="varying") if union - axes else array
+        for array, axes in zip(arrays, varying, strict=True)
+    ]
+
+
+def unsharded_type(like: Any, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    """The abstract value of a result that lives on the same mesh as the operand `like`."""
+    sharding = like.sharding.update(spec=jax.P(*[None] * len(shape)))
+    return like.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
+
+
+def define_primitive(
+    name: str,
+    result_type: Callable[..., Any],
+    body: Callable[..., Array],
+    batched: Callable[..., tuple[Array, int]],
+) -> Primitive:
+    """A primitive with one parameter, `call`, that lowers to `body(lowering, call, *arrays)`."""
+    primitive = core.Primitive(name)
+    compiled = jax.jit(primitive.bind, static_argnames="call")
+
+    def run_eagerly(*arrays: Array, call: Any) -> Array:
+        with jax.disable_jit(False):  # The body exists only as a lowering.
+            return compiled(*arrays, call=call)
+
+    def lower(platform: str, context: Any, *operands: Any, call: Any) -> Any:
+        module = context.module_context
+        lowering = Lowering(
+            platform,
+            one_device=getattr(module.axis_context, "num_devices", None) == 1,
+            exporting=module.lowering_parameters.for_export,
+        )
+        # The body's loops start from zeros, which vary over no mesh axis: forget those types.
+        invariant = jax.sharding.ManualAxisType()
+        context = context.replace(
+            avals_in=[aval.update(manual_axis_type=invariant) for aval in context.avals_in]
+        )
+        rule = mlir.lower_fun(partial(body, lowering, call), multiple_results=False)
+        return rule(context, *operands)
+
+    primitive.def_impl(run_eagerly)
+    primitive.def_abstract_eval(result_type)
+    for platform, known_as in _PLATFORMS.items():
+        mlir.register_lowering(primitive, partial(lower, known_as), platform=platform)
+    batching.primitive_batchers[primitive] = batched
+    return primitive
+
+
+def define_linear(
+    primitive: Primitive, arity: int, bind: Callable[..., Array], adjoint: Callable[..., Array]
+) -> None:
+    """Declare `bind(call, *arrays)` linear in each array, with `adjoint` as its VJP."""
+
+    def tangent(index: int, tangent: Array, *arrays: Array, call: Any) -> Array:
+        return bind(call, *arrays[:index], tangent, *arrays[index + 1 :])
+
+    def transpose(cotangent: Any, *arrays: Any, call: Any) -> list[Array | None]:
+        (index,) = [i for i, array in enumerate(arrays) if ad.is_undefined_primal(array)]
+
+        def linear(operand: Array) -> Array:
+            return adjoint(call, *arrays[:index], operand, *arrays[index + 1 :])
+
+        # The forward result is unused, and the jit around every public op drops it.
+        _, pullback = jax.vjp(linear, ad.instantiate_zeros(ad.Zero(arrays[index].aval)))
+        (gradient,) = pullback(ad.instantiate_zeros(cotangent))
+        return [gradient if i == index else None for i in range(len(arrays))]
+
+    ad.defjvp(primitive, *(partial(tangent, index) for index in range(arity)))
+    ad.primitive_transposes[primitive] = transpose
+
+
+def live_equations(
+    function: Callable[..., Any], *args: Any
+) -> Iterator[tuple[str, Any, list[Any]]]:
+    """For each primitive that the result needs: its name, `call`, and operand and result types."""
+    jaxpr = jax.make_jaxpr(function)(*args).jaxpr
+    return _equations(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
+
+
+def _equations(jaxpr: Any) -> Iterator[tuple[str, Any, list[Any]]]:
+    for equation in jaxpr.eqns:
+        types = [var.aval for var in (*equation.invars, *equation.outvars)]
+        yield equation.primitive.name, equation.params.get("call"), types
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _equations(inner)

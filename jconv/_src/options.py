@@ -1,0 +1,22 @@
+"""The defaults that `jconv.options` sets."""
+
+import os
+from typing import NamedTuple
+
+import jax
+
+
+class Options(NamedTuple):
+    algorithm: str | None  # Preferred wherever it does not decline.
+    native: bool
+
+
+def _native_by_default() -> bool:
+    value = os.environ.get("JCONV_NATIVE") or "1"
+    if value not in ("0", "1"):
+        raise ValueError(f"jconv: the variable JCONV_NATIVE must be 0 or 1, not {value!r}.")
+    return value == "1"
+
+
+# Each thread has its own value, which is part of the key of jit's cache.
+current = jax.make_user_context(Options(algorithm=None, native=_native_by_default()))

@@ -1,0 +1,38 @@
+"""See which plans a function gets, so that a test can assert the path that it is named for."""
+
+import contextlib
+from unittest import mock
+
+import jax
+
+from jconv._src.primitives.convolutions import ConvCall
+
+
+@contextlib.contextmanager
+def recorded_plans():
+    """Collects the plan of every op that is lowered in the block, by the op's name."""
+    plans, plan = [], ConvCall.plan
+
+    def record(call, problem):
+        result = plan(call, problem)
+        if call.target.platform != "other":  # Not the check that runs when an op is traced.
+            plans.append((problem.op, result))
+        return result
+
+    with mock.patch.object(ConvCall, "plan", record):
+        yield plans
+
+
+def plans_of(function, *arrays):
+    with recorded_plans() as plans:
+        jax.jit(lambda *arrays: function(*arrays)).lower(*arrays)
+    return plans
+
+
+def steps(plan):
+    """The recipes of a plan by the names of their classes, outermost first."""
+    found, recipe = {}, plan.recipe
+    while recipe is not None:
+        found[type(recipe).__name__] = recipe
+        recipe = getattr(recipe, "inner", None)
+    return found
