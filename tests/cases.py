@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 MODES = ("zeros", "reflect", "replicate", "circular")
-ALGORITHMS = ("lax", "matmul", "direct", "winograd")
+ALGORITHMS = ("lax", "matmul", "direct", "blocked", "planar", "winograd")
 
 
 def normal(rng, *shape):

@@ -14,10 +14,8 @@ def recorded_plans():
     plans, plan = [], ConvCall.plan
 
     def record(call, problem):
-        result = plan(call, problem)
-        if call.target.platform != "other":  # Not the check that runs when an op is traced.
-            plans.append((problem.op, result))
-        return result
+        plans.append((problem.op, plan(call, problem)))
+        return plans[-1][1]
 
     with mock.patch.object(ConvCall, "plan", record):
         yield plans

@@ -1,15 +1,20 @@
 """Every JAX version test, and every use of a JAX name that has no promise of stability."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from math import prod
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array, lax
+from jax._src import dispatch
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.sharding import NamedSharding
 
 # From JAX 0.11 on, 2-D convolutions and stacks of small products are up to twice as fast on a CPU.
 NEW_XLA = jax.__version_info__ >= (0, 11)
@@ -25,8 +30,10 @@ class Lowering(NamedTuple):
     """What JAX knows of a program once it lowers it."""
 
     platform: str
-    one_device: bool
-    exporting: bool
+    one_device: bool = True
+    exporting: bool = False
+    partitioned: bool = False  # The compiler shares the arrays out among several devices.
+    knows_shards: bool = True  # Whether `on_batch_shards` or shard_map gives a device its share.
 
 
 def is_traced(value: Any) -> bool:
@@ -72,12 +79,7 @@ def define_primitive(
             return compiled(*arrays, call=call)
 
     def lower(platform: str, context: Any, *operands: Any, call: Any) -> Any:
-        module = context.module_context
-        lowering = Lowering(
-            platform,
-            one_device=getattr(module.axis_context, "num_devices", None) == 1,
-            exporting=module.lowering_parameters.for_export,
-        )
+        lowering = _lowering(platform, context.module_context)
         # The body's loops start from zeros, which vary over no mesh axis: forget those types.
         invariant = jax.sharding.ManualAxisType()
         context = context.replace(
@@ -86,12 +88,71 @@ def define_primitive(
         rule = mlir.lower_fun(partial(body, lowering, call), multiple_results=False)
         return rule(context, *operands)
 
+    dispatch.prim_requires_devices_during_lowering.add(primitive)  # For custom_partitioning.
     primitive.def_impl(run_eagerly)
     primitive.def_abstract_eval(result_type)
     for platform, known_as in _PLATFORMS.items():
         mlir.register_lowering(primitive, partial(lower, known_as), platform=platform)
     batching.primitive_batchers[primitive] = batched
     return primitive
+
+
+def _lowering(platform: str, module: Any) -> Lowering:
+    axes = module.axis_context
+    devices, manual = getattr(axes, "num_devices", None), getattr(axes, "manual_axes", ())
+    mesh_axes = axes.mesh.axis_names if hasattr(axes, "mesh") else ()
+    partitioned = devices is not None and devices > 1
+    has_mesh = partitioned and axes.device_assignment and axes.abstract_mesh is not None
+    return Lowering(
+        platform,
+        one_device=devices == 1,
+        exporting=module.lowering_parameters.for_export,
+        partitioned=partitioned,
+        knows_shards=bool(has_mesh) if partitioned else set(mesh_axes) <= set(manual),
+    )
+
+
+def on_batch_shards(
+    function: Callable[..., Array], batched: Sequence[bool], *arrays: Array
+) -> Array:
+    """Run on each device's share of the leading axis, of the operands and result that have a batch.
+
+    All else is replicated. A result without a batch is summed over the shares.
+    """
+    *operands, result = batched
+
+    def partition(mesh: Any, types: Any, _: Any) -> tuple[Any, ...]:
+        leading = [t.sharding.spec[:1] for t, has in zip(types, operands, strict=True) if has]
+        names = next((spec[0] for spec in leading if spec and spec[0]), None)
+        if names and len(arrays[0]) % prod(mesh.shape[name] for name in np.atleast_1d(names)):
+            names = None
+        *inputs, output = (NamedSharding(mesh, jax.P(names if has else None)) for has in batched)
+
+        def shard(*arrays: Array) -> Array:
+            return function(*arrays) if result or not names else lax.psum(function(*arrays), names)
+
+        return mesh, shard, output, tuple(inputs)
+
+    factors = (f"f{n}" for n in itertools.count())
+    ranks = [array.ndim for array in arrays] + [arrays[0].ndim]
+    *inputs, output = (
+        ("n",) * has + tuple(itertools.islice(factors, rank - has))
+        for rank, has in zip(ranks, batched, strict=True)
+    )
+    whole = tuple(name for names in (*inputs, output) for name in names if name != "n")
+    rule = SdyShardingRule(
+        tuple(ArrayMapping(*names) for names in inputs),
+        (ArrayMapping(*output),),
+        reduction_factors=() if result else ("n",),
+        need_replication_factors=whole,
+    )
+    partitioned = custom_partitioning(lambda *arrays: function(*arrays))
+    partitioned.def_partition(
+        partition,
+        infer_sharding_from_operands=lambda *args: partition(*args)[2],
+        sharding_rule=rule,
+    )
+    return partitioned(*arrays)
 
 
 def define_linear(
@@ -114,6 +175,28 @@ def define_linear(
         return [gradient if i == index else None for i in range(len(arrays))]
 
     ad.defjvp(primitive, *(partial(tangent, index) for index in range(arity)))
+    ad.primitive_transposes[primitive] = transpose
+
+
+def define_as(primitive: Primitive, jvp: Callable[..., Any], plain: Callable[..., Array]) -> None:
+    """Give a primitive the transpose of `plain(call, *arrays)`, and a JVP.
+
+    `jvp(call, arrays, tangents)` gets None for a tangent that is zero.
+    """
+
+    def forward(arrays: Any, tangents: Any, *, call: Any) -> Any:
+        return jvp(call, arrays, [None if type(t) is ad.Zero else t for t in tangents])
+
+    def transpose(cotangent: Any, *arrays: Any, call: Any) -> list[Array | None]:
+        unknown = {i: a.aval for i, a in enumerate(arrays) if ad.is_undefined_primal(a)}
+
+        def linear(operands: dict[int, Array]) -> Array:
+            return plain(call, *(operands.get(i, array) for i, array in enumerate(arrays)))
+
+        (gradients,) = jax.linear_transpose(linear, unknown)(ad.instantiate_zeros(cotangent))
+        return [gradients.get(i) for i in range(len(arrays))]
+
+    ad.primitive_jvps[primitive] = forward
     ad.primitive_transposes[primitive] = transpose
 
 

@@ -11,7 +11,7 @@ from cases import ALGORITHMS, Case, assert_close, normal, random_case, reorder_w
 from plans import plans_of, recorded_plans, steps
 
 import jconv
-from jconv._src.backends.xla import matmul, rewrites, winograd
+from jconv._src.backends.xla import matmul, rewrites
 
 every_algorithm = pytest.mark.parametrize("algorithm", [*ALGORITHMS, None])
 
@@ -104,7 +104,11 @@ def test_hard_layers(rng, algorithm, name):
 )
 def test_strided_layers_in_phases(rng, algorithm, shapes, last):
     case = layer(rng, **shapes, last=last, layout="KIO" if last else "OIK")
-    assert "InPhases" in steps(check_all_three_ops(case, algorithm)["data_grad"])
+    plan = check_all_three_ops(case, algorithm)["data_grad"]
+    if algorithm == "winograd":
+        assert plan.recipe.schedule.view.phase_count > 1
+    else:
+        assert "InPhases" in steps(plan)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +142,6 @@ def test_a_nan_does_not_wrap_around_joined_rows(rng):
 def tiny_tiles(monkeypatch):
     for name in ("WINDOW_TILE_BYTES", "OVERLAP_TILE_BYTES", "MIN_TILE_POSITIONS"):
         monkeypatch.setattr(matmul, name, 8)
-    monkeypatch.setattr(winograd, "TILE_BYTES", 8)
     monkeypatch.setattr(rewrites, "PART_BYTES", 2048)
     jax.clear_caches()
     yield
@@ -169,34 +172,9 @@ def test_groups_a_few_at_a_time(rng):
 
 @pytest.mark.usefixtures("tiny_tiles")
 @pytest.mark.parametrize(
-    "shapes",
-    [
-        {"x": (2, 3, 23, 5), "w": (4, 3, 3, 3), "padding": 1},
-        {"x": (1, 4, 43, 9), "w": (2, 2, 4, 2), "padding": (4, 1), "dilation": 3, "groups": 2},
-        {"x": (3, 2, 5, 60), "w": (3, 2, 3, 3), "padding": 1, "last": True, "layout": "KIO"},
-        {"x": (1, 2, 301), "w": (3, 2, 14), "stride": 2, "padding": 5, "last": True},
-    ],
-)
-def test_winograd_in_bands(rng, shapes):
-    assert steps(check_all_three_ops(layer(rng, **shapes), "winograd")["conv"])["AtPoints"].band
-
-
-def test_winograd_never_holds_a_large_transformed_image():
-    shapes = [(4, 256, 256, 128), (3, 3, 128, 32)]
-    x, w = (jax.ShapeDtypeStruct(shape, "float32") for shape in shapes)
-    options = {"channels_last": True, "weight_layout": "KIO", "algorithm": "winograd"}
-    conv = jax.jit(lambda x, w: jconv.conv(x, w, padding=1, **options))
-    memory = conv.lower(x, w).compile().memory_analysis()
-    # The padded image is one copy of the input, and its transform would be 1.5 more.
-    assert memory.temp_size_in_bytes < 1.5 * memory.argument_size_in_bytes
-
-
-@pytest.mark.usefixtures("tiny_tiles")
-@pytest.mark.parametrize(
     ("algorithm", "shapes"),
     [
         ("matmul", {"x": (23, 3, 9, 8), "w": (9, 3, 3, 3), "stride": 2, "padding": 1}),
-        ("winograd", {"x": (13, 2, 4, 3, 3), "w": (2, 2, 3, 2, 1), "padding": 1, "last": True}),
     ],
 )
 def test_large_batches_in_parts(rng, algorithm, shapes):
@@ -206,7 +184,7 @@ def test_large_batches_in_parts(rng, algorithm, shapes):
 @pytest.mark.parametrize(
     ("shapes", "chosen"),
     [
-        ({"x": (2, 64, 22, 21), "w": (64, 64, 3, 3), "padding": 1}, "winograd"),
+        ({"x": (2, 64, 22, 21), "w": (64, 64, 3, 3), "padding": 1}, "matmul"),
         ({"x": (1, 64, 700), "w": (64, 64, 7), "padding": 9, "dilation": 3}, "lax"),
         ({"x": (2, 32, 14, 14), "w": (32, 8, 3, 3), "padding": 1, "groups": 4}, "direct"),
         ({"x": (2, 48, 9, 9), "w": (48, 1, 5, 5), "stride": 2, "groups": 48}, "direct"),

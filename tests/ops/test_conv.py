@@ -213,6 +213,10 @@ def test_wide_and_complex_dtypes(rng, algorithm, dtype, tolerance):
         for shape in [(2, 2, 7), (3, 2, 3), (2, 3, 5)]
     )
     with jax.enable_x64():
+        if unit == 1j and algorithm in ("blocked", "planar"):
+            with pytest.raises(ValueError, match=f"no native kernel for {dtype}"):
+                jconv.conv(x, w, algorithm=algorithm)
+            return
         y, pullback = jax.vjp(lambda x, w: jconv.conv(x, w, algorithm=algorithm), x, w)
         results = y, *pullback(dy)
     assert {result.dtype.name for result in results} == {dtype}

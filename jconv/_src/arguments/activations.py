@@ -1,6 +1,7 @@
 """Check an activation, and keep the caller's own function outside jconv's `jit`."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,8 @@ def activate_later(y: Array) -> Array:
     return y
 
 
-def read_activation(activation: Activation, dtype: np.dtype) -> Function | None:
+def read_activation(activation: Activation, dtype: np.dtype) -> Any:
+    """Its canonical name, or else its function."""
     if activation is None:
         return None
     function = NAMED.get(activation.lower()) if isinstance(activation, str) else activation
@@ -38,7 +40,7 @@ def read_activation(activation: Activation, dtype: np.dtype) -> Function | None:
         raise BadTypeError(
             f"activation={activation!r} compares values, but {dtype} has no order. Pass a function."
         )
-    return function
+    return next((name for name, known in NAMED.items() if known is function), function)
 
 
 @jax.tree_util.register_dataclass

@@ -14,7 +14,7 @@ from jconv._src import compat
 from jconv._src.arguments.qarray import QArray
 from jconv._src.arguments.windows import read_name
 from jconv._src.core.dtypes import common_dtype
-from jconv._src.core.geometry import Geometry, Ints
+from jconv._src.core.geometry import Ints
 from jconv._src.core.layouts import axes_of
 from jconv._src.core.problem import Precision
 from jconv._src.errors import BadTypeError, BadValueError
@@ -106,11 +106,6 @@ def spatial_size(x: Array, channels_last: bool) -> Ints:
 
 def channel_count(x: Array, channels_last: bool) -> int:
     return x.shape[-1 if channels_last else 1]
-
-
-def per_channel(g: Geometry, values: Array) -> Array:
-    """Shape one value, or one per channel, to broadcast against data."""
-    return values.reshape(g.shape(1, values.size, (1,) * g.rank))
 
 
 def check_bias_shape(shape: Ints, channels: int) -> None:

@@ -82,3 +82,7 @@ NAMED: dict[str, Function] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
 }
+
+
+def as_function(activation: Activation) -> Function | None:
+    return NAMED[activation] if isinstance(activation, str) else activation

@@ -15,6 +15,10 @@ def ceil_div(a: int, b: int) -> int:
     return (a + b - 1) // b
 
 
+def round_up(count: int, unit: int) -> int:
+    return ceil_div(count, unit) * unit
+
+
 def extent(kernel: int, dilation: int) -> int:
     """The number of cells from a window's first tap to its last."""
     return dilation * (kernel - 1) + 1

@@ -2,7 +2,7 @@
 
 from jax import Array, lax
 
-from jconv._src.core.geometry import Ints
+from jconv._src.core.geometry import Geometry, Ints
 
 
 def axes_of(layout: str, ndim: int) -> dict[str, range]:
@@ -67,3 +67,8 @@ def swap_channels(w: Array, groups: int) -> Array:
 
 def mirror_weight(w: Array, groups: int) -> Array:
     return lax.rev(swap_channels(w, groups), range(2, w.ndim))
+
+
+def per_channel(g: Geometry, values: Array) -> Array:
+    """Shape one value, or one per channel, to broadcast against data."""
+    return values.reshape(g.shape(1, values.size, (1,) * g.rank))

@@ -1,8 +1,10 @@
 """A decision as data, and the protocol of the algorithms that make one."""
 
 from dataclasses import dataclass
+from math import inf
 from typing import Protocol
 
+import jax.numpy as jnp
 from jax import Array
 
 from jconv._src.core.problem import Problem
@@ -15,12 +17,19 @@ class Recipe(Protocol):
     def __call__(self, p: Problem, target: Target, a: Array, b: Array, /) -> Array: ...
 
 
+class WholeRecipe(Protocol):
+    """The same with the problem's epilogue, whose operands follow."""
+
+    def __call__(self, p: Problem, target: Target, /, *arrays: Array) -> Array: ...
+
+
 @dataclass(frozen=True)
 class Plan:
     algorithm: str
     backend: str
-    recipe: Recipe
+    recipe: WholeRecipe
     reason: str = ""  # Why it was chosen, in one line.
+    cost: float = inf  # Estimated cycles. Infinite for a plan that only a name or a rule chooses.
 
 
 class Algorithm(Protocol):
@@ -28,5 +37,14 @@ class Algorithm(Protocol):
 
     NAME: str
 
-    def plan(self, p: Problem, target: Target, /) -> Plan | str:
-        """A plan for the problem, or the reason why this algorithm declines it."""
+    def plan(self, p: Problem, target: Target, /) -> Plan | str | None:
+        """A plan, or the reason why it declines. With None, its name means the automatic choice."""
+
+
+@dataclass(frozen=True)
+class Zeros:
+    """The recipe for a problem with an empty array."""
+
+    def __call__(self, p: Problem, target: Target, *arrays: Array) -> Array:
+        sums = jnp.zeros(p.shapes[2], p.sum_dtype)
+        return p.epilogue.apply(p.geometry, sums, arrays[2:])

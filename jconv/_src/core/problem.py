@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from jconv._src.core.dtypes import accumulation_dtype
+from jconv._src.core.epilogue import Epilogue
 from jconv._src.core.geometry import Geometry, Ints
 from jconv._src.core.layouts import permuted_shape
 
@@ -31,11 +32,13 @@ class Problem:
     batch: int
     x_channels: int  # Per group.
     y_channels: int  # Per group.
-    dtype: np.dtype  # Of both operands.
+    operand_dtypes: tuple[np.dtype, np.dtype]
+    dtype: np.dtype  # In which they are multiplied.
     out_dtype: np.dtype
     precision: Precision
     causal: bool  # No result may depend on a later sample, not even by rounding.
     weight_order: str  # Of O (y channels), I (x channels per group) and K (the kernel).
+    epilogue: Epilogue
 
     @property
     def x_shape(self) -> Ints:

@@ -4,10 +4,20 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Cpu:
+    vector_bytes: int
+    registers: int  # Vector registers.
+    cache_bytes: int  # One core's second-level cache.
+    threads: int
+
+
+@dataclass(frozen=True)
 class Target:
     platform: str = "other"  # Or "cpu" or "gpu".
     one_device: bool = False
     exporting: bool = False
+    native: Cpu | str = "the platform is not known yet"  # Or why native kernels cannot run.
+    partitioned: bool = False  # XLA has yet to share the arrays out among several devices.
 
     @property
     def is_one_cpu(self) -> bool:

@@ -12,7 +12,7 @@ from jconv._src.arguments.windows import read_window
 from jconv._src.core.geometry import Geometry, Ints
 from jconv._src.core.layouts import permute, split_axis
 from jconv._src.errors import BadShapeError, BadTypeError, BadValueError
-from jconv._src.ops.layer import Epilogue, Layer
+from jconv._src.ops.layer import Finishing, Layer
 from jconv._src.primitives import copies
 
 
@@ -20,7 +20,7 @@ class Stream:
     """A causal 1-D layer and one stretch of its input."""
 
     def __init__(
-        self, layer: Layer, epilogue: Epilogue, x: Any, weight: Any, stride: Any, dilation: Any
+        self, layer: Layer, finishing: Finishing, x: Any, weight: Any, stride: Any, dilation: Any
     ) -> None:
         x, weight = as_array("x", x), weight_array(weight)
         if x.ndim != 3 or weight.ndim not in (2, 3):
@@ -41,7 +41,7 @@ class Stream:
         def place(size: Ints, kernel: Ints) -> Geometry:
             return replace(read_window(kernel, stride, dilation, layer.channels_last), size=size)
 
-        self.layer, self.epilogue = layer, epilogue
+        self.layer, self.finishing = layer, finishing
         self.x, self.w, self._window, _ = layer.operands(x, weight, place)
         self.axis = self._window.first_spatial_axis
         self.batch, self.length = x.shape[0], x.shape[self.axis]
@@ -104,7 +104,7 @@ class Stream:
             padding=unpadded,
         )
         w = jnp.expand_dims(self.w, self.layer.weight_layout.index("K") + 1)
-        return self.epilogue.sums(self.layer, plane, columns, w).squeeze(self.axis)
+        return self.finishing.sums(self.layer, plane, columns, w).squeeze(self.axis)
 
 
 def number_runs(segment_ids: Array, first_id: Array) -> Array:

@@ -14,7 +14,7 @@ from jconv._src.arguments.qarray import QArray
 from jconv._src.arguments.windows import Int, Padding, PerAxis, Placement, sliding, stamping
 from jconv._src.core.activations import Activation
 from jconv._src.errors import BadValueError, names_errors
-from jconv._src.ops.layer import Epilogue, Layer
+from jconv._src.ops.layer import Finishing, Layer
 
 P = ParamSpec("P")
 
@@ -68,7 +68,7 @@ def conv(
         "conv", groups, channels_last, weight_layout, padding_mode, precision, algorithm
     )
     place = sliding(stride, padding, dilation, channels_last)
-    return _convolve(layer, place, x, weight, Epilogue(x, weight, bias, activation, out_dtype))
+    return _convolve(layer, place, x, weight, Finishing(x, weight, bias, activation, out_dtype))
 
 
 @public_op("x", "weight", "bias")
@@ -131,14 +131,14 @@ def conv_transpose(
         transposed=True,
     )
     place = stamping(stride, padding, dilation, channels_last, output_padding, output_size)
-    return _convolve(layer, place, x, weight, Epilogue(x, weight, bias, activation, out_dtype))
+    return _convolve(layer, place, x, weight, Finishing(x, weight, bias, activation, out_dtype))
 
 
 def _convolve(
-    layer: Layer, place: Placement, x: object, weight: object, epilogue: Epilogue
+    layer: Layer, place: Placement, x: object, weight: object, finishing: Finishing
 ) -> Array:
     data, w, geometry, restore_batch = layer.operands(x, weight, place)
-    return epilogue.finish(geometry, epilogue.sums(layer, geometry, data, w), restore_batch)
+    return finishing.result(layer, geometry, data, w, restore_batch)
 
 
 def _with_rank(op: Callable[P, Array], rank: int) -> Callable[P, Array]:

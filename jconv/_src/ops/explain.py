@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jconv._src.core.geometry import Ints
-from jconv._src.core.target import Target
+from jconv._src.planning.targets import default_target
 from jconv._src.primitives.convolutions import ConvCall
 from jconv._src.primitives.linear_op import Call, traced_calls
 
@@ -100,12 +100,11 @@ def _record(op: Any, call: Call, types: list[Any]) -> Record:
         adds = op in ("fold", "pad_grad")
         record = Record(op, shapes, prod(shapes[0]) if adds else 0, "add" if adds else "copy")
         return record.because("it has one form")
-    here = replace(call, target=Target(jax.default_backend(), one_device=True))
-    dtype = here.product_dtype(types[0].dtype, types[1].dtype)
-    problem = here.problem(op, shapes[0], shapes[1], dtype)
+    here = replace(call, target=default_target())
+    op = call.forward_op if op == "layer" else op
+    problem = here.problem(op, *types[:2])
     plan = here.plan(problem)
-    forward = "data_grad" if call.transposed else "conv"
-    suffix = {forward: "", "weight_grad": "_grad_weight"}.get(op, "_grad_input")
+    suffix = {call.forward_op: "", "weight_grad": "_grad_weight"}.get(op, "_grad_input")
     flops = 2 * problem.batch * prod(call.geometry.grid) * problem.weight_size
     shapes = replace(problem, weight_order="OIK").shapes
     record = Record(f"{call.name}{suffix}", shapes, flops, plan.algorithm)

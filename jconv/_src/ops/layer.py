@@ -16,7 +16,6 @@ from jconv._src.arguments.operands import (
     default_layout,
     flatten_batch,
     layout_hint,
-    per_channel,
     read_layout,
     read_precision,
     read_weight,
@@ -31,14 +30,18 @@ from jconv._src.arguments.windows import (
     read_mode,
     read_name,
 )
-from jconv._src.core.activations import Activation
+from jconv._src.core.activations import Activation, as_function
 from jconv._src.core.dtypes import accumulation_dtype, common_dtype
+from jconv._src.core.epilogue import Epilogue
 from jconv._src.core.geometry import Geometry, Ints
-from jconv._src.core.layouts import permuted_shape, swap_letters
+from jconv._src.core.layouts import per_channel, permuted_shape, swap_letters
 from jconv._src.core.problem import Op
 from jconv._src.errors import BadShapeError, BadValueError
 from jconv._src.options import Options
 from jconv._src.planning.algorithms import NAMES
+from jconv._src.planning.choice import choose
+from jconv._src.planning.targets import unlowered_target
+from jconv._src.primitives import layers
 from jconv._src.primitives.convolutions import OPS, ConvCall
 from jconv._src.primitives.copies import apply_mode, inside_mode, undo_mode
 
@@ -134,14 +137,11 @@ class Layer:
                 f"{expected} {'input' if is_input else 'output'} channels. Make them agree."
             )
 
-    def run(self, op: Op, g: Geometry, a: Array, b: Array, dtype: np.dtype) -> Array:
-        """Run one of the three ops, with the padding mode applied to the image."""
-        check_mode_has_cells(g, self.mode)
+    def _call(self, op: Op, g: Geometry, a: Array, b: Array, dtype: np.dtype) -> ConvCall:
         before, after = g.padding[0]
-        adds_borders = op == "data_grad" and self.mode != "zeros"
         call = ConvCall(
             geometry=replace(inside_mode(g, self.mode), groups=self.groups),
-            dtype=accumulation_dtype(dtype) if adds_borders else dtype,
+            dtype=dtype,
             name=self.name,
             transposed=self.transposed,
             precision=self.precision,
@@ -150,18 +150,46 @@ class Layer:
             weight_order=self.weight_order,
             options=self.options,
         )
-        if op != "data_grad":
-            a = apply_mode(g, a, self.mode)
         if self.algorithm is not None:  # A refusal should come now, not when lowering.
-            call.plan(call.problem(op, a.shape, b.shape, a.dtype))
-        result = OPS[op](call, a, b)
-        return undo_mode(g, result, self.mode).astype(dtype) if adds_borders else result
+            choose(call.problem(op, a, b), unlowered_target(), self.algorithm, self.options)
+        return call
+
+    def _padded(self, op: Op, g: Geometry, a: Array) -> Array:
+        check_mode_has_cells(g, self.mode)
+        return a if op == "data_grad" else apply_mode(g, a, self.mode)
+
+    def adds_borders(self, op: Op) -> bool:
+        return op == "data_grad" and self.mode != "zeros"
+
+    def run(self, op: Op, g: Geometry, a: Array, b: Array, dtype: np.dtype) -> Array:
+        """Run one of the three ops, with the padding mode applied to the image."""
+        a = self._padded(op, g, a)
+        if not self.adds_borders(op):
+            return OPS[op](self._call(op, g, a, b, dtype), a, b)
+        result = OPS[op](self._call(op, g, a, b, accumulation_dtype(dtype)), a, b)
+        return undo_mode(g, result, self.mode).astype(dtype)
+
+    @property
+    def forward_op(self) -> Op:
+        return "data_grad" if self.transposed else "conv"
 
     def forward(self, g: Geometry, x: Array, w: Array, dtype: np.dtype) -> Array:
-        return self.run("data_grad" if self.transposed else "conv", g, x, w, dtype)
+        return self.run(self.forward_op, g, x, w, dtype)
+
+    def fused(
+        self, g: Geometry, x: Array, w: Array, dtype: np.dtype, epilogue: Epilogue, *extras: Array
+    ) -> Array:
+        """The forward op with an epilogue, for a layer that adds no borders afterwards."""
+        x = self._padded(self.forward_op, g, x)
+        call = replace(self._call(self.forward_op, g, x, w, dtype), epilogue=epilogue)
+        return layers.layer(call, x, w, *extras)
+
+    def output_channels(self, w: Array) -> int:
+        first, second, *_ = self.weight_shape(w)
+        return second * self.groups if self.transposed else first
 
 
-class Epilogue:
+class Finishing:
     """The dtypes of a float convolution, and the bias and activation that follow its sums."""
 
     def __init__(
@@ -172,11 +200,33 @@ class Epilogue:
         self.activation = read_activation(activation, self.operand_dtype)
         self.sum_dtype = accumulation_dtype(common_dtype(self.operand_dtype, self.dtype))
 
-    def sums(self, layer: Layer, g: Geometry, x: Array, w: Array, *, final: bool = True) -> Array:
-        """The layer's sums, unrounded unless they are `final` and nothing follows them."""
-        rounded = final and self.bias is None and self.activation is None
+    def sums(self, layer: Layer, g: Geometry, x: Array, w: Array) -> Array:
+        """The layer's sums, unrounded."""
         x, w = x.astype(self.operand_dtype), w.astype(self.operand_dtype)
-        return layer.forward(g, x, w, self.dtype if rounded else self.sum_dtype)
+        return layer.forward(g, x, w, self.sum_dtype)
+
+    def result(
+        self,
+        layer: Layer,
+        g: Geometry,
+        x: Array,
+        w: Array,
+        restore_batch: Callable[[Array], Array] = lambda y: y,
+    ) -> Any:
+        """`finish` of `sums`, with as much as possible in one primitive."""
+        if layer.adds_borders(layer.forward_op):
+            return self.finish(g, self.sums(layer, g, x, w), restore_batch)
+        extras = []
+        if self.bias is not None:
+            check_bias_shape(self.bias.shape, layer.output_channels(w))
+            extras.append(self.bias.reshape(-1).astype(self.sum_dtype))
+        waits = self.activation is activate_later
+        epilogue = Epilogue(bias=bool(extras), activation=None if waits else self.activation)
+        x, w = x.astype(self.operand_dtype), w.astype(self.operand_dtype)
+        y = restore_batch(
+            layer.fused(g, x, w, self.sum_dtype if waits else self.dtype, epilogue, *extras)
+        )
+        return AwaitingActivation(y, None, self.dtype) if waits else y
 
     def finish(
         self,
@@ -189,4 +239,8 @@ class Epilogue:
             check_bias_shape(self.bias.shape, sums.shape[g.channel_axis])
             sums = sums + per_channel(g, self.bias).astype(sums.dtype)
         result = AwaitingActivation(restore_batch(sums), keep, self.dtype)
-        return result if self.activation is activate_later else result.finish(self.activation)
+        return (
+            result
+            if self.activation is activate_later
+            else result.finish(as_function(self.activation))
+        )

@@ -17,7 +17,7 @@ from jconv._src.core.activations import Activation
 from jconv._src.core.geometry import ceil_div, with_item
 from jconv._src.errors import BadValueError
 from jconv._src.ops.causal import Stream, number_runs
-from jconv._src.ops.layer import Epilogue, Layer
+from jconv._src.ops.layer import Finishing, Layer
 
 
 @public_op("x", "weight", "bias", "segment_ids")
@@ -78,17 +78,17 @@ def causal_conv1d(
         algorithm,
         causal=True,
     )
-    epilogue = Epilogue(x, weight, bias, activation, out_dtype)
-    stream = Stream(layer, epilogue, x, weight, stride, dilation)
+    finishing = Finishing(x, weight, bias, activation, out_dtype)
+    stream = Stream(layer, finishing, x, weight, stride, dilation)
     _check_mode(layer, "zeros", "reflect", "replicate")
     count = ceil_div(stream.length, stream.stride)
     fill = count * stream.stride - stream.length if _at_end(align) else 0
     g = stream.geometry(stream.length, count, _history(stream, align) if count else 0, fill)
     if segment_ids is None:
-        return epilogue.finish(g, epilogue.sums(stream.layer, g, stream.x, stream.w))
+        return finishing.result(stream.layer, g, stream.x, stream.w)
     ids = stream.read_integers("segment_ids", segment_ids, (stream.batch, stream.length))
     sums = stream.segment_sums(g, stream.x, number_runs(ids, ids[:, :1]))
-    return epilogue.finish(g, sums, keep=stream.per_sample(ids >= 0))
+    return finishing.finish(g, sums, keep=stream.per_sample(ids >= 0))
 
 
 def _check_lengths(given: dict[str, Any]) -> None:
@@ -176,8 +176,8 @@ def causal_conv1d_update(
         algorithm,
         causal=True,
     )
-    epilogue = Epilogue(x, weight, bias, activation, out_dtype)
-    stream = Stream(layer, epilogue, x, weight, stride, dilation)
+    finishing = Finishing(x, weight, bias, activation, out_dtype)
+    stream = Stream(layer, finishing, x, weight, stride, dilation)
     _check_mode(layer, "zeros", "replicate")
     history, batch, length, axis = _history(stream, align), stream.batch, stream.length, stream.axis
     if length % stream.stride:
@@ -197,7 +197,7 @@ def causal_conv1d_update(
 
     if segment_ids is None:
         unpadded = replace(stream.layer, mode="zeros")
-        y = epilogue.finish(g, epilogue.sums(unpadded, g, samples, stream.w))
+        y = finishing.result(unpadded, g, samples, stream.w)
         if end is None:
             return y, lax.slice_in_dim(samples, length, length + history, axis=axis)
         return y, jnp.take_along_axis(samples, stream.per_sample(_cells(end, history)), axis)
@@ -207,7 +207,7 @@ def causal_conv1d_update(
     if state_segment_id is not None:
         first = stream.read_integers("state_segment_id", state_segment_id, (batch,))[:, None]
     runs = jnp.pad(number_runs(ids, first), [(0, 0), (history, 0)])
-    y = epilogue.finish(g, stream.segment_sums(g, samples, runs), keep=stream.per_sample(ids >= 0))
+    y = finishing.finish(g, stream.segment_sums(g, samples, runs), keep=stream.per_sample(ids >= 0))
     counts = jnp.arange(1, length + 1, dtype=np.int32)[None]
     real = ids >= 0 if end is None else (ids >= 0) & (counts <= end[:, None])
     cells = _cells(jnp.where(real, counts, 0).max(axis=1, initial=0), history)

@@ -12,7 +12,7 @@ from jconv._src.core.activations import Activation
 from jconv._src.core.geometry import Geometry
 from jconv._src.errors import BadValueError
 from jconv._src.ops.causal import Stream
-from jconv._src.ops.layer import Epilogue, Layer
+from jconv._src.ops.layer import Finishing, Layer
 
 
 @public_op("x", "weight", "bias")
@@ -68,10 +68,10 @@ def causal_conv_transpose1d(
         transposed=True,
         causal=True,
     )
-    epilogue = Epilogue(x, weight, bias, activation, out_dtype)
-    stream = Stream(layer, epilogue, x, weight, stride, dilation)
+    finishing = Finishing(x, weight, bias, activation, out_dtype)
+    stream = Stream(layer, finishing, x, weight, stride, dilation)
     g = _geometry(stream, tail=0)
-    return epilogue.finish(g, epilogue.sums(stream.layer, g, stream.x, stream.w))
+    return finishing.result(stream.layer, g, stream.x, stream.w)
 
 
 @public_op("x", "state", "weight", "bias")
@@ -134,16 +134,16 @@ def causal_conv_transpose1d_update(
         transposed=True,
         causal=True,
     )
-    epilogue = Epilogue(x, weight, bias, activation, out_dtype)
-    stream = Stream(layer, epilogue, x, weight, stride, dilation)
+    finishing = Finishing(x, weight, bias, activation, out_dtype)
+    stream = Stream(layer, finishing, x, weight, stride, dilation)
     tail, done = max(stream.span - stream.stride, 0), stream.length * stream.stride
     g = _geometry(stream, tail)
-    sums = epilogue.sums(stream.layer, g, stream.x, stream.w, final=False)
+    sums = finishing.sums(stream.layer, g, stream.x, stream.w)
     if state is not None:
         carried = stream.read_state(state, sums.shape[g.channel_axis], tail, sums.dtype)
         sums = sums + zero_pad(carried, stream.axis, [(0, done)])
     finished, unfinished = lax.split(sums, (done, tail), stream.axis)
-    return epilogue.finish(g, finished), unfinished
+    return finishing.finish(g, finished), unfinished
 
 
 def _geometry(stream: Stream, tail: int) -> Geometry:

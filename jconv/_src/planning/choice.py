@@ -1,37 +1,60 @@
 """The choice of a plan for a problem on a target."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
+from math import inf
 
+from jconv._src.backends.native.entry import why_not_native
 from jconv._src.core.plan import Plan
 from jconv._src.core.problem import Problem
 from jconv._src.core.target import Target
 from jconv._src.errors import BadValueError
 from jconv._src.options import Options
 from jconv._src.planning import xla_rules
-from jconv._src.planning.algorithms import ALGORITHMS
+from jconv._src.planning.algorithms import ALGORITHMS, NATIVE
 
 
 def choose(p: Problem, target: Target, demanded: str | None, options: Options) -> Plan:
     """The plan of the algorithm that the call demands, that the options prefer, or the best."""
-    if demanded is not None:
-        plan = ALGORITHMS[demanded].plan(p, target)
-        if isinstance(plan, str):
-            raise BadValueError(
-                f"algorithm={demanded!r} cannot run this case: {plan}. Leave algorithm=None to "
-                "choose."
-            )
-        return replace(plan, reason="named in the call")
-    if options.algorithm is None:
-        return _automatic(p, target)
-    plan = ALGORITHMS[options.algorithm].plan(p, target)
+    if not options.native:
+        target = replace(target, native="native=False is set, by jconv.options or JCONV_NATIVE")
+    name = demanded or options.algorithm
+    plan = None if name is None else ALGORITHMS[name].plan(p, target)
     if isinstance(plan, Plan):
-        return replace(plan, reason="named in jconv.options")
-    other = _automatic(p, target)
-    return replace(other, reason=f"{other.reason}; {options.algorithm!r} declines: {plan}")
+        return replace(plan, reason=f"named in {'the call' if demanded else 'jconv.options'}")
+    if plan is not None and demanded:
+        raise BadValueError(
+            f"algorithm={name!r} cannot run this case: {plan}. Leave algorithm=None to choose."
+        )
+    best = _automatic(p, target)
+    return (
+        best if plan is None else replace(best, reason=f"{best.reason}; {name!r} declines: {plan}")
+    )
 
 
 def _automatic(p: Problem, target: Target) -> Plan:
+    obstacle = why_not_native(p, target)
+    if obstacle is None:
+        # Under "highest", an example's bits must not depend on the rest of its batch.
+        alone = replace(p, batch=1) if p.is_strict and p.op != "weight_grad" else p
+        for best in _cheapest_first(alone, target):
+            if isinstance(plan := ALGORITHMS[best.algorithm].plan(p, target), Plan):
+                return replace(plan, reason=best.reason)
+        obstacle = "no native kernel's scratch is small enough"
     name, reason = xla_rules.preferred(p, target)
     plan = ALGORITHMS[name].plan(p, target)
     assert isinstance(plan, Plan), plan
-    return replace(plan, reason=reason)
+    return replace(plan, reason=f"{obstacle}; {reason}")
+
+
+def _cheapest_first(p: Problem, target: Target) -> Iterator[Plan]:
+    plans = [algorithm.plan(p, target) for algorithm in NATIVE]
+    ranked = sorted(
+        (n for n in plans if isinstance(n, Plan) and n.cost < inf), key=lambda n: n.cost
+    )
+    for plan, rival in itertools.zip_longest(ranked, ranked[1:]):
+        reason = "the only native plan"
+        if rival is not None and plan.cost:
+            reason = f"cheapest; {rival.algorithm!r} is estimated at {rival.cost / plan.cost:.1f}x"
+        yield replace(plan, reason=reason)

@@ -3,7 +3,7 @@
 from math import prod
 
 from jconv._src import compat
-from jconv._src.backends.xla import direct, winograd
+from jconv._src.backends.xla import direct
 from jconv._src.backends.xla.arrays import VECTOR_LANES
 from jconv._src.backends.xla.overlap import MAX_UNROLLED_TERMS
 from jconv._src.core.problem import Problem
@@ -24,8 +24,6 @@ def preferred(p: Problem, target: Target) -> tuple[str, str]:
 def _on_cpu(p: Problem) -> tuple[str, str]:
     if _groups_are_thin(p):
         return "direct", "too few channels in a group for a matrix product"
-    if _winograd_pays(p):
-        return "winograd", "the products saved repay the transforms"
     if _library_convolves_well(p):
         return "lax", "XLA's own convolution is fast here, and needs no copy"
     return "matmul", "XLA's matrix product is faster than its convolution here"
@@ -60,32 +58,6 @@ def _groups_are_thin(p: Problem) -> bool:
     else:
         limit = 64 if g.groups > 1 or terms <= MAX_UNROLLED_TERMS else 32
     return p.x_channels * p.y_channels <= limit and not direct.declines(p)
-
-
-def _winograd_pays(p: Problem) -> bool:
-    if p.op == "weight_grad" or winograd.declines(p) or p.sum_dtype != "float32" or p.is_strict:
-        return False
-    if p.geometry.rank == 1 and min(p.geometry.padding[0]) <= 0:  # Perhaps causal, padded by hand.
-        return False
-    conv = winograd.as_conv(p)
-    g, made = conv.geometry, conv.y_channels
-    # Enough windows must share the transformed weight.
-    windows = max(2 * made, 512 if p.geometry.unit_stride else 1024)
-    if winograd.saving(p) < 1.65 or conv.positions < windows:
-        return False
-    # The transforms and transposes pass over the data, and enough products must repay them.
-    depth = min(conv.x_channels, made) * prod(g.kernel[1:]) * winograd.pieces(g)
-    if not p.geometry.channels_last:
-        enough = 256 if g.rank == 1 else 96
-    elif g.rank == 1:
-        enough = 128 if p.geometry.unit_stride else 96
-    else:
-        enough = 96 if made < WIDE else 64 if compat.NEW_XLA else 48
-    # The output channels share the cost of copying windows, which lax does not have.
-    fewest_made = 3 * VECTOR_LANES
-    if g.rank == 2 and _library_convolves_well(p):
-        fewest_made = WIDE if max(g.dilation) == 1 else 6 * VECTOR_LANES
-    return conv.x_channels >= VECTOR_LANES and made >= fewest_made and depth >= enough
 
 
 def _library_convolves_well(p: Problem) -> bool:

@@ -6,6 +6,7 @@ Each one's backward pass is made of the other two. `core.problem` names their ar
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import chex
 import jax
@@ -13,7 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jconv._src import compat
 from jconv._src.core.dtypes import common_dtype
+from jconv._src.core.epilogue import NO_EPILOGUE, Epilogue
 from jconv._src.core.geometry import Ints
 from jconv._src.core.layouts import axes_of, permuted_shape, split_axis
 from jconv._src.core.plan import Plan
@@ -31,9 +34,15 @@ class ConvCall(Call):
     options: Options
     causal: bool
     weight_order: str
+    epilogue: Epilogue = NO_EPILOGUE
 
-    def problem(self, op: Op, first: Ints, second: Ints, dtype: np.dtype) -> Problem:
-        g = self.geometry
+    @property
+    def forward_op(self) -> Op:
+        return "data_grad" if self.transposed else "conv"
+
+    def problem(self, op: Op, a: Any, b: Any) -> Problem:
+        """For operands of these shapes and dtypes."""
+        g, first, second = self.geometry, a.shape, b.shape
         if op == "weight_grad":
             x_channels, y_channels = first[g.channel_axis] // g.groups, second[g.channel_axis]
         else:
@@ -44,11 +53,13 @@ class ConvCall(Call):
             batch=first[0],
             x_channels=x_channels,
             y_channels=y_channels // g.groups,
-            dtype=dtype,
+            operand_dtypes=(a.dtype, b.dtype),
+            dtype=self.product_dtype(a.dtype, b.dtype),
             out_dtype=self.dtype,
             precision=self.precision,
             causal=self.causal,
             weight_order=self.weight_order,
+            epilogue=self.epilogue,
         )
 
     def product_dtype(self, first: np.dtype, second: np.dtype) -> np.dtype:
@@ -65,16 +76,25 @@ class ConvCall(Call):
         return replace(self, dtype=array.dtype)
 
 
-def _run(op: Op, call: ConvCall, a: Array, b: Array) -> Array:
-    problem = call.problem(op, a.shape, b.shape, call.product_dtype(a.dtype, b.dtype))
+def run(op: Op, call: ConvCall, a: Array, b: Array, *extras: Array) -> Array:
+    problem = call.problem(op, a, b)
     chex.assert_shape([a, b], problem.shapes[:2])
-    result = call.plan(problem).recipe(problem, call.target, a, b)
-    chex.assert_shape(result, problem.shapes[2])
-    return result.astype(call.dtype)
+    plan = call.plan(problem)
+    if plan.backend == "native" and call.target.partitioned:
+        on_shard = partial(run, op, replace(call, target=replace(call.target, partitioned=False)))
+        *operands, result = (name != "w" for name in ARRAYS[op])
+        return compat.on_batch_shards(
+            on_shard, [*operands, *[False] * len(extras), result], a, b, *extras
+        )
+    output = plan.recipe(problem, call.target, a, b, *extras)
+    chex.assert_shape(output, problem.shapes[2])
+    return output.astype(call.dtype)
 
 
-def _result_shape(op: Op, call: ConvCall, first: Ints, second: Ints) -> Ints:
-    return call.problem(op, first, second, call.dtype).shapes[2]
+def _result_shape(op: Op, call: ConvCall, *shapes: Ints) -> Ints:
+    return call.problem(op, *(jax.ShapeDtypeStruct(shape, call.dtype) for shape in shapes)).shapes[
+        2
+    ]
 
 
 def _vmapped(
@@ -119,19 +139,19 @@ def _bilinear(op: Op) -> Callable[[jax.custom_vjp], LinearOp]:
 @_bilinear("conv")
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def conv(call: ConvCall, x: Array, w: Array) -> Array:
-    return _run("conv", call, x, w)
+    return run("conv", call, x, w)
 
 
 @_bilinear("data_grad")
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def data_grad(call: ConvCall, y: Array, w: Array) -> Array:
-    return _run("data_grad", call, y, w)
+    return run("data_grad", call, y, w)
 
 
 @_bilinear("weight_grad")
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def weight_grad(call: ConvCall, x: Array, y: Array) -> Array:
-    return _run("weight_grad", call, x, y)
+    return run("weight_grad", call, x, y)
 
 
 OPS: dict[Op, LinearOp] = {"conv": conv, "data_grad": data_grad, "weight_grad": weight_grad}

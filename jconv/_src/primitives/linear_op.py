@@ -17,6 +17,7 @@ from jax import Array
 from jconv._src import compat
 from jconv._src.core.geometry import Geometry, Ints
 from jconv._src.core.target import UNKNOWN_TARGET, Target
+from jconv._src.planning.targets import target_of
 
 MappedAxes = Sequence[int | None]
 PREFIX = "jconv_"
@@ -59,7 +60,7 @@ class LinearOp:
         return compat.unsharded_type(types[0], shape, call.dtype)
 
     def _lower(self, lowering: compat.Lowering, call: Call, *arrays: Array) -> Array:
-        return self._rule.fun(replace(call, target=Target(*lowering)), *arrays)
+        return self._rule.fun(replace(call, target=target_of(lowering)), *arrays)
 
     def _batch(self, arrays: Sequence[Array], axes: MappedAxes, *, call: Call) -> tuple[Array, int]:
         pairs = list(zip(arrays, axes, strict=True))

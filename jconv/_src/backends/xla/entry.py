@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import jax.numpy as jnp
 from jax import Array
 
+from jconv._src.core.epilogue import NO_EPILOGUE
 from jconv._src.core.layouts import permute
-from jconv._src.core.plan import Plan, Recipe
+from jconv._src.core.plan import Plan, Recipe, Zeros
 from jconv._src.core.problem import Problem
 from jconv._src.core.target import Target
 
@@ -18,16 +18,20 @@ class Formulation:
 
     inner: Recipe
 
-    def __call__(self, p: Problem, target: Target, a: Array, b: Array) -> Array:
-        p = as_multiplied(p, target)
-        a, b = a.astype(p.dtype), b.astype(p.dtype)
+    def __call__(self, p: Problem, target: Target, *arrays: Array) -> Array:
+        bare = as_multiplied(p, target)
+        a, b = (array.astype(bare.dtype) for array in arrays[:2])
         if p.op == "weight_grad":
-            return permute(self.inner(p, target, a, b), "OIK", p.weight_order)
-        return self.inner(p, target, a, permute(b, p.weight_order, "OIK"))
+            return permute(self.inner(bare, target, a, b), "OIK", p.weight_order)
+        sums = self.inner(bare, target, a, permute(b, p.weight_order, "OIK"))
+        return p.epilogue.apply(p.geometry, sums.astype(bare.out_dtype), arrays[2:])
 
 
 def as_multiplied(p: Problem, target: Target) -> Problem:
-    """A CPU multiplies narrow floats in float32 anyway: convert once, not in every window."""
+    """Without the epilogue, for which the sums stay unrounded."""
+    if p.epilogue:
+        p = replace(p, epilogue=NO_EPILOGUE, out_dtype=p.sum_dtype)
+    # A CPU multiplies narrow floats in float32 anyway: convert once, not in every window.
     return replace(p, dtype=p.sum_dtype) if target.platform == "cpu" and not p.is_integer else p
 
 
@@ -37,11 +41,3 @@ def xla_plan(
     if p.is_empty:
         return Plan(name, "xla", Zeros())
     return Plan(name, "xla", Formulation(recipe(as_multiplied(p, target), target)))
-
-
-@dataclass(frozen=True)
-class Zeros:
-    """The result where an array is empty."""
-
-    def __call__(self, p: Problem, target: Target, a: Array, b: Array) -> Array:
-        return jnp.zeros(p.shapes[2], p.out_dtype)

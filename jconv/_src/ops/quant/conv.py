@@ -24,7 +24,7 @@ from jconv._src.core.layouts import axes_of
 from jconv._src.errors import BadTypeError, BadValueError
 from jconv._src.ops.layer import Layer
 from jconv._src.ops.quant.arithmetic import clamp_to, saturate
-from jconv._src.ops.quant.epilogue import Epilogue, read_activation
+from jconv._src.ops.quant.epilogue import IntegerEpilogue, read_activation
 from jconv._src.ops.quant.fixed_point import FixedPoint, check_fields, check_int32
 from jconv._src.ops.quant.roundings import ROUNDINGS
 from jconv._src.ops.quant.sums import estimate_if_long, exact_sums
@@ -229,7 +229,7 @@ def _convolve(
     sums = exact_sums(layer, g, data, x.zero_point, w, weight_zero)
     estimate = estimate_if_long(layer, g, data, x.zero_point, w, weight_zero)
 
-    epilogue = Epilogue(g, sums.shape[g.channel_axis], rounding)
+    epilogue = IntegerEpilogue(g, sums.shape[g.channel_axis], rounding)
     weight_scale = epilogue.spread("weight.scale", weight_scale, np.float32)
     scale = x.scale * weight_scale
     if bias is not None:

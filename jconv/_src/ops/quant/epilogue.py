@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jconv._src.arguments.operands import check_bias_shape, per_channel
+from jconv._src.arguments.operands import check_bias_shape
 from jconv._src.arguments.qarray import QArray
 from jconv._src.core.activations import Clip, LeakyRelu
 from jconv._src.core.geometry import Geometry
+from jconv._src.core.layouts import per_channel
 from jconv._src.errors import BadTypeError, BadValueError
 from jconv._src.ops.quant.arithmetic import add_zero_point, divide, round_to_int32
 from jconv._src.ops.quant.fixed_point import FixedPoint
@@ -36,7 +37,7 @@ def read_activation(activation: Any, rounding: str) -> Clip | LeakyRelu | None:
 
 
 @dataclass(frozen=True)
-class Epilogue:
+class IntegerEpilogue:
     geometry: Geometry
     channels: int
     rounding: str

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jconv._src.arguments.operands import default_layout, per_channel
+from jconv._src.arguments.operands import default_layout
 from jconv._src.backends.xla.fence import fenced
 from jconv._src.core.geometry import Geometry
-from jconv._src.core.layouts import permute, split_axis
+from jconv._src.core.layouts import per_channel, permute, split_axis
 from jconv._src.core.target import UNKNOWN_TARGET
 from jconv._src.ops.layer import Layer
 

@@ -1,0 +1,1 @@
+"""Kernels that Python writes, LLVM compiles for this CPU, and XLA's threads run."""

@@ -1,0 +1,1 @@
+"""Write LLVM IR from Python."""

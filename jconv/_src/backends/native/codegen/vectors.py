@@ -1,0 +1,184 @@
+"""Vectors of any width: partial loads and stores, conversions and shuffles."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from jconv._src.backends.native.codegen.ir import (
+    ELEMENTS,
+    Operand,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    itemsize,
+)
+from jconv._src.backends.native.codegen.routine import Body
+
+
+@dataclass(frozen=True)
+class Simd:
+    """The vectors in which a kernel computes."""
+
+    width: int  # In bytes.
+    dtype: str
+
+    @property
+    def itemsize(self) -> int:
+        return itemsize(self.dtype)
+
+    @property
+    def lanes(self) -> int:
+        return self.width // self.itemsize
+
+    @property
+    def type(self) -> Type:
+        return Type(ELEMENTS[self.dtype], self.lanes)
+
+    def has_masks(self, dtype: str) -> bool:
+        """As AVX-512 has for all elements, AVX2 for wide ones, and NEON for none."""
+        return self.width == 64 or (self.width == 32 and itemsize(dtype) >= 4)
+
+
+class Lanes(NamedTuple):
+    """The lanes from `low` up to `high`. Either may lie outside the vector."""
+
+    low: Operand
+    high: Operand
+
+
+class Vectors:
+    """Reads arrays of any dtype into vectors of the Simd's, and writes them back."""
+
+    def __init__(self, f: Body, simd: Simd) -> None:
+        self.f, self.simd, self.lanes = f, simd, simd.lanes
+
+    def constant(self, number: float) -> Value:
+        return self.f.literal(self.simd.type, number)
+
+    def sums(self, *shape: int) -> np.ndarray:
+        """An array of Variables that start at 0."""
+        sums = [Variable(self.constant(0)) for _ in range(prod(shape))]
+        return np.array(sums, object).reshape(shape)
+
+    def add_product(self, total: Variable, a: Value, b: Value) -> None:
+        total.set(a.apply("fma", b, total.get()))
+
+    def broadcast(self, pointer: Pointer) -> Value:
+        return pointer.load().splat(self.lanes)
+
+    def read(
+        self,
+        pointer: Pointer,
+        part: Lanes | None = None,
+        pitch: Operand = 1,
+        exists: Operand = None,
+    ) -> Value:
+        """Lane i comes from `pointer[i * pitch]`. Lanes outside `part` are 0, and touch nothing.
+
+        A false `exists` empties the part.
+
+        Without a `part`, the `pitch - 1` elements after the last lane's must be readable too.
+        """
+        f, lanes = self.f, self.lanes
+        if isinstance(pitch, int) and (part is None or self.simd.has_masks(pointer.dtype)):
+            cells = part and Lanes(part.low * pitch, (part.high - 1) * pitch + 1)
+            mask = cells and self._mask(cells, lanes * pitch)
+            raw = pointer.load(lanes * pitch, mask if exists is None else f.where(exists, mask, 0))
+            return self._widen(raw.shuffle(range(0, lanes * pitch, pitch)), pointer.dtype)
+        low, high = part or (0, lanes)
+        high = high if exists is None else f.where(exists, high, 0)
+        slot = f.array(pointer.dtype, lanes)
+        slot.clear(lanes)
+        for lane in f.loop(f.maximum(low, 0), f.minimum(high, lanes)):
+            slot[lane] = pointer[lane * pitch]
+        return self._widen(slot.load(lanes), pointer.dtype)
+
+    def write(
+        self, pointer: Pointer, value: Value, count: Operand = None, pitch: Operand = 1
+    ) -> None:
+        """Write the first `count` lanes, or all."""
+        f, lanes = self.f, self.lanes
+        raw = self._narrow(value, pointer.dtype)
+
+        def one_by_one() -> None:
+            slot = f.array(pointer.dtype, lanes)
+            slot.store(raw)
+            for lane in f.loop(0, lanes if count is None else f.minimum(count, lanes)):
+                pointer[lane * pitch] = slot[lane]
+
+        def masked() -> None:
+            pointer.store(raw, self._mask(Lanes(0, count), lanes))
+
+        if not isinstance(pitch, int) or pitch != 1:
+            one_by_one()
+        elif count is None:
+            pointer.store(raw)
+        elif self.simd.width == 64:
+            masked()
+        else:  # AVX2's masked store is microcoded on some CPUs.
+            partial = masked if self.simd.has_masks(pointer.dtype) else one_by_one
+            f.choose(count >= lanes, lambda: pointer.store(raw), partial)
+
+    def _mask(self, part: Lanes, lanes: int) -> Value:
+        index = self.f.literal(Type("i32", lanes), range(lanes))
+        low, high = (self.f.clamp(bound, 0, lanes).cast("trunc", "i32") for bound in part)
+        return (index >= low) & (index < high)
+
+    def _widen(self, raw: Value, dtype: str) -> Value:
+        if dtype == "bfloat16":
+            raw = (raw.cast("zext", "i32") << 16).view("float")
+        return raw.cast("fpext", self.simd.type.element)
+
+    def _narrow(self, value: Value, dtype: str) -> Value:
+        if dtype != "bfloat16":
+            return value.cast("fptrunc", ELEMENTS[dtype])
+        bits = value.view("i32")
+        to_nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)
+        return (self.f.where(value.equals(value), to_nearest_even, 0x7FC00000) >> 16).cast(
+            "trunc", "i16"
+        )
+
+    def total(self, value: Value) -> Value:
+        """The sum of the lanes, by halves."""
+        while (half := value.type.lanes // 2) > 0:
+            value = value.shuffle(range(half)) + value.shuffle(range(half, 2 * half))
+        return self.f.value(Type(value.type.element), f"extractelement {value}, i32 0")
+
+
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """Transpose a square block with shuffles that stay within 16 bytes, or move 16 whole."""
+    lanes = len(rows)
+    near = 128 // rows[0].type.bits
+    columns = list(rows)
+    # Each round swaps one bit of the row's index with the same bit of the lane's.
+    for bit in (1 << n for n in range(lanes.bit_length() - 1)):
+        if near == 4 and bit == 1:  # Unpacking takes one instruction, but also swaps bits 0 and 1.
+            low = [(i & ~3) + (i >> 1 & 1) + lanes * (i & 1) for i in range(lanes)]
+            shift = 2
+        else:
+            low = [(i & ~bit) + lanes * bool(i & bit) for i in range(lanes)]
+            shift = bit
+        for i in (i for i in range(lanes) if not i & bit):
+            a, b = columns[i], columns[i + bit]
+            columns[i], columns[i + bit] = a.shuffle(low, b), a.shuffle([n + shift for n in low], b)
+    if near == 4:
+        return [columns[i & ~3 | (i & 1) << 1 | i >> 1 & 1] for i in range(lanes)]
+    return columns
+
+
+def woven(streams: Sequence[Value]) -> list[Value]:
+    """The vectors that take one lane from each stream in turn."""
+    lanes, count = streams[0].type.lanes, len(streams)
+    results = []
+    for start in range(0, lanes * count, lanes):
+        cells = range(start, start + lanes)
+        result = streams[0].shuffle([cell // count for cell in cells])
+        for n in range(1, count):
+            picks = [lanes + c // count if c % count == n else c - start for c in cells]
+            result = result.shuffle(picks, streams[n])
+        results.append(result)
+    return results

@@ -1,0 +1,95 @@
+"""The way into the native back end: from an algorithm's forms to a plan."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import jax
+from jax import Array
+
+from jconv._src.backends.native.codegen.vectors import Simd
+from jconv._src.backends.native.runtime.program import Program
+from jconv._src.backends.native.schedules.form import Form
+from jconv._src.backends.native.schedules.forward import ForwardSchedule
+from jconv._src.backends.native.schedules.gradient import GradientSchedule
+from jconv._src.backends.native.schedules.search import MAX_PRIVATE_BYTES, USUAL_WORKERS, Schedule
+from jconv._src.backends.native.schedules.view import View
+from jconv._src.core.plan import Plan, Zeros
+from jconv._src.core.problem import Problem
+from jconv._src.core.target import Cpu, Target
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+MAX_PHASES, MAX_TAPS = 1 << 12, 1 << 17  # A program holds tables of them.
+
+Forms = Callable[[View, Simd, Cpu], Iterable[Form]]
+
+
+@dataclass(frozen=True)
+class Native:
+    schedule: Schedule
+
+    def program(self) -> Program:
+        return self.schedule.for_this_machine().program()
+
+    def operands(self, a: Any, b: Any, *extras: Any) -> tuple[Any, ...]:
+        """A program's first operand is its view's source."""
+        is_swapped = self.schedule.form.is_gradient and self.schedule.view.transposed
+        return (b, a, *extras) if is_swapped else (a, b, *extras)
+
+    def __call__(self, p: Problem, target: Target, *arrays: Array) -> Array:
+        return self.program()(
+            jax.ShapeDtypeStruct(p.shapes[2], p.out_dtype), *self.operands(*arrays)
+        )
+
+
+def why_not_native(p: Problem, target: Target) -> str | None:
+    g = p.geometry
+    if isinstance(target.native, str):
+        return target.native
+    for dtype in (*p.operand_dtypes, p.out_dtype):
+        if dtype.name not in FLOATS:
+            return f"there is no native kernel for {dtype}"
+    if not isinstance(p.batch, int):
+        return "the batch size is symbolic"
+    if g.taps > MAX_TAPS:
+        return f"the kernel has over {MAX_TAPS} taps"
+    if p.op == "data_grad" and prod(map(min, g.stride, g.size)) > MAX_PHASES:
+        return f"the stride has over {MAX_PHASES} phases"
+    return None
+
+
+def native_plan(name: str, p: Problem, target: Target, forms: Forms) -> Plan | str:
+    if reason := why_not_native(p, target):
+        return reason
+    if p.is_empty:
+        return Plan(name, "xla", Zeros(), cost=0)
+    schedule = _cheapest(p, target.native, forms)
+    if schedule is None:
+        return "it has no form for this layer that fits its scratch"
+    return Plan(name, "native", Native(schedule), cost=schedule.time(USUAL_WORKERS))
+
+
+@lru_cache(256)
+def _views(p: Problem) -> tuple[View, ...]:
+    if p.op == "weight_grad" and p.geometry.unit_stride:
+        return View(p, False), View(p, True)
+    return (View(p, p.op == "data_grad"),)
+
+
+@lru_cache(256)
+def _cheapest(p: Problem, cpu: Cpu, forms: Forms) -> Schedule | None:
+    simd = Simd(cpu.vector_bytes, p.sum_dtype.name)
+    kind = GradientSchedule if p.op == "weight_grad" else ForwardSchedule
+    wholes = [
+        kind(form, form.largest_tile) for view in _views(p) for form in forms(view, simd, cpu)
+    ]
+    best = None
+    for whole in sorted(wholes, key=lambda whole: whole.kernel_cycles):
+        if best and whole.kernel_cycles / USUAL_WORKERS >= best.time(USUAL_WORKERS):
+            break
+        schedule = whole.refined(USUAL_WORKERS)
+        if schedule.private_bytes <= 2 * MAX_PRIVATE_BYTES:
+            best = min(best or schedule, schedule, key=lambda other: other.time(USUAL_WORKERS))
+    return best

@@ -1,0 +1,1 @@
+"""The routines that move and multiply values."""

@@ -1,0 +1,81 @@
+"""Kernels whose vectors run along the made channels."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from jconv._src.backends.native.codegen.ir import Value, dot
+from jconv._src.backends.native.codegen.routine import Array2D, Body, Child, Routine, static
+from jconv._src.backends.native.codegen.vectors import Simd
+from jconv._src.backends.native.kernels.tiles import Tile, Walk
+from jconv._src.core.geometry import ceil_div
+
+
+@dataclass(frozen=True)
+class Panels:
+    """A tile's made channels, in the portions whose weights are packed together."""
+
+    width: int
+    weights_stride: int
+    target_stride: int
+
+    def each(self, f: Body, tile: Tile) -> Iterator[tuple[Value, Value]]:
+        """Each panel's number, and the made channels in it."""
+        for number in f.loop(0, ceil_div(tile.extent[1], self.width)):
+            yield number, f.minimum(self.width, tile.extent[1] - number * self.width)
+
+
+@dataclass(frozen=True)
+class BlockedSum(Routine):
+    """A product whose rows are positions, and whose depth is summed channels and taps."""
+
+    simd: Simd = static()
+    product: Child
+    walk: Walk
+    panels: Panels
+    phases: Array2D  # Residues; target offset; first term; terms per channel; cells joined.
+    terms: Array2D
+
+    def emit(self, f: Body, tile: Tile) -> None:
+        walk, panels, (source, weights, target) = self.walk, self.panels, tile.arrays(self.simd)
+        for *residues, offset, first, taps, cells in self.phases.rows():
+            positions = walk.list_positions(tile, walk.counts(tile, residues))
+            for group in f.loop(0, tile.extent[0]):
+                channel = dot(tile.origin, walk.channel) + group * walk.channel[0]
+                for n, made in panels.each(f, tile):
+                    self.product(
+                        source + group * walk.source[0],
+                        weights + group * walk.weights[0] + n * panels.weights_stride,
+                        target + offset + group * walk.target[0] + n * panels.target_stride,
+                        positions,
+                        self.terms.part(first, taps * tile.summed),
+                        made * cells,
+                        channel + n * panels.width,
+                        tile.ending,
+                    )
+
+
+@dataclass(frozen=True)
+class BlockedGradient(Routine):
+    """The same product with rows and depth exchanged."""
+
+    simd: Simd = static()
+    product: Child
+    walk: Walk
+    panels: Panels
+    terms: Array2D
+
+    def emit(self, f: Body, tile: Tile) -> None:
+        walk, panels, (source, weights, target) = self.walk, self.panels, tile.arrays(self.simd)
+        positions = walk.list_positions(tile, tile.extent)
+        for group in f.loop(0, tile.extent[0]):
+            for n, _ in panels.each(f, tile):
+                self.product(
+                    source + group * walk.source[0],
+                    target + group * walk.target[0] + n * panels.target_stride,
+                    weights + group * walk.weights[0] + n * panels.weights_stride,
+                    self.terms,
+                    positions,
+                    panels.width,
+                    0,
+                    tile.ending,
+                )

@@ -1,0 +1,89 @@
+"""Finish sums while they are in registers, and write them out."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jconv._src.backends.native.codegen.activations import activate, is_long
+from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, Variable
+from jconv._src.backends.native.codegen.routine import EXTRAS
+from jconv._src.backends.native.codegen.vectors import Lanes, Vectors
+from jconv._src.core.epilogue import Epilogue
+
+
+class Ending(NamedTuple):
+    """A long sum is made in several passes. Each field is 0 or 1."""
+
+    is_first: Value  # Later passes add to what is there.
+    is_last: Value
+
+
+class Cell(NamedTuple):
+    """Where one vector of sums belongs."""
+
+    pointer: Pointer
+    channel: Operand  # Of its first lane.
+    count: Operand  # Of the lanes that exist; None for all.
+
+
+class Finisher:
+    def __init__(self, v: Vectors, epilogue: Epilogue, lanes_are_channels: bool) -> None:
+        self.v, self.epilogue, self.lanes_are_channels = v, epilogue, lanes_are_channels
+        self.bias = v.f.buffer(EXTRAS, v.simd.dtype) if epilogue.bias else None
+
+    def _read(self, pointer: Pointer, count: Operand) -> Value:
+        return self.v.read(pointer, None if count is None else Lanes(0, count))
+
+    def finish(self, sums: Value, cell: Cell) -> Value:
+        if self.bias is not None:
+            bias = self.bias + cell.channel
+            sums += self._read(bias, cell.count) if self.lanes_are_channels else bias.load()
+        return activate(self.epilogue.activation, sums)
+
+    def _write(self, values: Sequence[Value], cells: Sequence[Cell], ending: Ending) -> None:
+        """All is read before anything is written, so a cell may appear twice."""
+        pairs = [(Variable(value), cell) for value, cell in zip(values, cells, strict=True)]
+        with self.v.f.when(ending.is_first.equals(0)):
+            for total, cell in pairs:
+                total.set(total.get() + self._read(cell.pointer, cell.count))
+        with self.v.f.when(ending.is_last > 0):
+            for total, cell in pairs:
+                total.set(self.finish(total.get(), cell))
+        for total, cell in pairs:
+            self.v.write(cell.pointer, total.get(), cell.count)
+
+    def write_block(
+        self,
+        values: np.ndarray,
+        ending: Ending,
+        is_full: Operand,
+        cell_at: Callable[[Sequence[Operand], bool], Cell],
+    ) -> None:
+        """Write an array of vectors, each to `cell_at(index, is_full)`.
+
+        In a block that is not full, a cell may have no lanes.
+        """
+        f, lanes = self.v.f, self.v.lanes
+
+        def unrolled() -> None:
+            cells = [cell_at(index, True) for index in np.ndindex(values.shape)]
+            self._write(list(values.flat), cells, ending)
+
+        def in_a_loop() -> None:
+            spilled, at = f.array(self.v.simd.dtype, values.size * lanes), f.variable(0)
+            for n, value in enumerate(values.flat):
+                (spilled + n * lanes).store(value)
+            for index in f.loops(values.shape):
+                cell = cell_at(index, False)
+                with f.when(cell.count > 0):
+                    self._write([(spilled + at.get()).load(lanes)], [cell], ending)
+                at.set(at.get() + lanes)
+
+        if is_long(self.epilogue.activation):
+            in_a_loop()
+        else:
+            f.choose(is_full, unrolled, in_a_loop)
+
+
+values_of: Any = np.vectorize(Variable.get, otypes=[object])

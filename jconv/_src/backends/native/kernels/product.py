@@ -1,0 +1,115 @@
+"""The microkernel of every dense product: a block of sums, fed by scalars and vectors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value
+from jconv._src.backends.native.codegen.routine import Body, Routine, Table, static
+from jconv._src.backends.native.codegen.vectors import Simd, Vectors
+from jconv._src.backends.native.kernels.epilogues import Cell, Ending, Finisher, values_of
+from jconv._src.backends.native.kernels.tiles import Offsets
+from jconv._src.core.epilogue import Epilogue
+from jconv._src.core.geometry import ceil_div, round_up
+from jconv._src.core.target import Cpu
+
+MAX_ROWS = 8  # Each takes a general register.
+MAX_VECTORS = 4
+FMA_PER_CYCLE = LOADS_PER_CYCLE = 2
+FMA_LATENCY = 4
+
+
+@dataclass(frozen=True)
+class Block:
+    """The sums that stay in registers."""
+
+    rows: int
+    vectors: int
+
+    @classmethod
+    def widest(cls, cpu: Cpu, vectors: int) -> "Block":
+        return cls(min(MAX_ROWS, (cpu.registers - vectors - 1) // vectors & ~1), vectors)
+
+    @classmethod
+    def best(cls, cpu: Cpu, simd: Simd, columns: int) -> "Block":
+        vectors = ceil_div(columns, simd.lanes)
+        blocks = [
+            cls.widest(cpu, count) for count in ((4, 3, 2, 1) if cpu.registers > 16 else (2, 3, 1))
+        ]
+        return min(blocks, key=lambda b: ceil_div(vectors, b.vectors) * b.step_cycles / b.rows)
+
+    @property
+    def step_cycles(self) -> float:
+        loads = self.rows + self.vectors + 1
+        return max(self.rows * self.vectors / FMA_PER_CYCLE, loads / LOADS_PER_CYCLE, FMA_LATENCY)
+
+    def cycles(self, rows: int, depth: float) -> float:
+        blocks = max(round_up(rows, 2), self.rows - 2) / self.rows
+        return 30 + blocks * (20 + self.rows * self.vectors + depth * self.step_cycles)
+
+
+@dataclass(frozen=True)
+class Product(Routine):
+    """sums[r + column] = the sum over (s, v) in `depth` of scalars[a + s] * vectors[v + column],
+
+    for each (a, r) in `rows`. It reads whole blocks of columns from `vectors`.
+    """
+
+    simd: Simd = static()
+    block: Block = static()
+    epilogue: Epilogue = static()
+
+    def emit(
+        self,
+        f: Body,
+        scalars: Pointer,
+        vectors: Pointer,
+        sums: Pointer,
+        rows: Offsets,
+        depth: Offsets,
+        columns: Value,
+        channel: Value,
+        ending: Ending,
+    ) -> None:
+        v = Vectors(f, self.simd)
+        finisher = Finisher(v, self.epilogue, lanes_are_channels=True)
+        scalars, vectors, sums = (p.to(self.simd.dtype) for p in (scalars, vectors, sums))
+        tall, width = self.block.rows, self.block.vectors * v.lanes
+        # Blocks of two heights add up to any even number of rows.
+        even = round_up(rows.length, 2)
+        in_tall_blocks = even - (round_up(even, tall) - even) // 2 * (tall - 2)
+
+        def block(column: Value, first: Value, height: int) -> None:
+            def row(r: Operand) -> list[Value]:
+                return rows.row(f.minimum(first + r, rows.length - 1))
+
+            def cell_at(index: Sequence[Operand], is_full: bool) -> Cell:
+                r, n = index
+                at = column + n * v.lanes
+                count = f.where(first + r < rows.length, columns - at, 0)
+                if is_full:
+                    count = columns - at if n == self.block.vectors - 1 else None
+                return Cell(sums + row(r)[1] + at, channel + at, count)
+
+            starts = [scalars + row(r)[0] for r in range(height)]
+            totals = self._multiply(v, starts, vectors + column, depth)
+            finisher.write_block(totals, ending, column + width - v.lanes < columns, cell_at)
+
+        for column in f.loop(0, columns, width):
+            for first in f.loop(0, in_tall_blocks, tall):
+                block(column, first, tall)
+            for first in f.loop(f.maximum(in_tall_blocks, 0), rows.length, tall - 2):
+                block(column, first, tall - 2)
+
+    def _multiply(
+        self, v: Vectors, starts: list[Pointer], vectors: Pointer, depth: Table
+    ) -> np.ndarray:
+        totals = v.sums(len(starts), self.block.vectors)
+        for in_scalars, in_vectors in depth.rows():
+            loaded = [v.read(vectors + in_vectors + n * v.lanes) for n in range(self.block.vectors)]
+            for start, line in zip(starts, totals, strict=True):
+                scalar = v.broadcast(start + in_scalars)
+                for total, vector in zip(line, loaded, strict=True):
+                    v.add_product(total, scalar, vector)
+        return values_of(totals)

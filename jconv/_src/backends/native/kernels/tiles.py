@@ -1,0 +1,66 @@
+"""What every kernel is told about its task."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Annotated, NamedTuple
+
+import numpy as np
+
+from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, dot
+from jconv._src.backends.native.codegen.routine import Table
+from jconv._src.backends.native.codegen.vectors import Simd
+from jconv._src.backends.native.kernels.epilogues import Ending
+from jconv._src.core.geometry import Ints, ceil_div
+
+Six = tuple[Value, Value, Value, Value, Value, Value]
+Offsets = Annotated[Table, 2]  # Into two arrays.
+
+
+class Tile(NamedTuple):
+    source: Pointer
+    weights: Pointer
+    target: Pointer
+    workspace: Pointer
+    origin: Six  # A group, a made channel, and a position on four axes.
+    extent: (
+        Six  # Groups, made channels and cells of the target. Those beyond the array are cut off.
+    )
+    summed: Value  # The channels in this pass.
+    ending: Ending
+
+    def arrays(self, simd: Simd) -> tuple[Pointer, Pointer, Pointer]:
+        return self.source.to(simd.dtype), self.weights.to(simd.dtype), self.target.to(simd.dtype)
+
+
+@dataclass(frozen=True)
+class Walk:
+    """The strides of a tile's arrays, along the six axes of its origin."""
+
+    source: Ints
+    weights: Ints
+    target: Ints
+    channel: Ints
+    spreads: Ints
+
+    def counts(self, tile: Tile, residues: Sequence[Operand] = (0, 0, 0)) -> list[Operand]:
+        """The tile's extent in the positions of one phase."""
+        cells = zip(tile.extent[3:], residues, self.spreads[3:], strict=True)
+        return [*tile.extent[:3], *(ceil_div(n - r, spread) for n, r, spread in cells)]
+
+    def list_positions(self, tile: Tile, counts: Sequence[Operand]) -> Table:
+        """Write each position's offsets in source and target to the workspace."""
+        f = tile.workspace.f
+        table, row = Table(tile.workspace.to("int64"), prod(counts[2:]), 2), f.variable(0)
+        for index in f.loops(counts[2:]):
+            table.set_row(row.get(), dot(index, self.source[2:]), dot(index, self.target[2:]))
+            row.set(row.get() + 1)
+        return table
+
+
+def combinations(*axes: np.ndarray) -> np.ndarray:
+    """The sums of one row from each table, with the last table changing fastest."""
+    total = axes[0]
+    for rows in axes[1:]:
+        total = (total[:, None] + rows).reshape(-1, *rows.shape[1:])
+    return total

@@ -1,0 +1,1 @@
+"""Compile routines, and run programs of them from XLA."""

@@ -1,0 +1,128 @@
+"""The one function that XLA calls. No Python runs in it, unless a routine is missing.
+
+A call has two results, the op's and the scratch, and three attributes: the `keys` of its routines,
+their descriptions in `routines`, and the program's `words`. Executables outlive versions of jconv,
+so a change to these must come with a new TARGET_NAME.
+"""
+
+import ctypes
+from functools import cache
+
+import jax
+
+from jconv._src.backends.native.codegen.ir import Function, Operand, Pointer, Value
+from jconv._src.backends.native.codegen.routine import FIND, FIRST, RESULT
+from jconv._src.backends.native.runtime import host, library, xla_ffi
+from jconv._src.backends.native.runtime.jit import compiler
+from jconv._src.backends.native.runtime.threads import (
+    WORK,
+    Header,
+    Job,
+    help_function,
+    release,
+    wait_for,
+    work_function,
+)
+from jconv._src.backends.native.runtime.xla_ffi import Api, Frame
+from jconv._src.core.target import Cpu
+
+TARGET_NAME = "jconv_native_1"
+KEYS, ROUTINES, WORDS = range(3)
+
+_messages: dict[str, ctypes.Array] = {}  # XLA reads a message after Python has returned.
+_NO_MEMORY = "jconv: out of memory."
+
+
+def _message(text: str) -> int:
+    return ctypes.addressof(_messages.setdefault(text, ctypes.create_string_buffer(text.encode())))
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
+def _compile_missing(text: int, size: int) -> int:
+    """For an executable that was lowered in another process. Returns 0, or a message."""
+    try:
+        for description in ctypes.string_at(text, size).decode().split():
+            library.provide(description)
+    except BaseException as error:  # ctypes would swallow it, and the call would go on.
+        return _message(f"jconv cannot run this executable: {error}. Compile the function again.")
+    return 0
+
+
+def _ask(frame: Pointer, service: Api, *fields: Operand) -> Value:
+    request = frame.f.words([xla_ffi.REQUEST_BYTES[service.name], 0, *fields])
+    return frame.f.invoke(frame.follow(Frame.API)[service], request)
+
+
+def _fail(frame: Pointer, message: Operand) -> None:
+    frame.f.leave(_ask(frame, Api.Error_Create, message, xla_ffi.FAILED_PRECONDITION))
+
+
+def _state_version(frame: Pointer) -> None:
+    """XLA's first call only asks which version of its interface the handler speaks."""
+    f, extension = frame.f, frame.follow(Frame.EXTENSION)
+    with f.when(~extension.as_word().equals(0)):
+        kind = (extension + xla_ffi.EXTENSION_TYPE).to("int32")[0]
+        with f.when(kind.equals(xla_ffi.METADATA_EXTENSION)):
+            major, minor = xla_ffi.version()
+            metadata = extension.follow(xla_ffi.EXTENSION_METADATA)
+            metadata[xla_ffi.METADATA_VERSION] = major | minor << 32
+            f.leave()
+
+
+def _require_routines(frame: Pointer) -> None:
+    f, attributes = frame.f, frame.follow(Frame.ATTRIBUTES)
+    keys, routines = attributes.follow(KEYS), attributes.follow(ROUTINES)
+    for index in f.loop(0, keys[xla_ffi.ARRAY_SIZE]):
+        with f.when(f.invoke(FIND, keys.follow(xla_ffi.ARRAY_DATA)[index]).equals(0)):
+            python = f.word(ctypes.cast(_compile_missing, ctypes.c_void_p).value)
+            message = f.invoke(python, routines[xla_ffi.STRING_DATA], routines[xla_ffi.STRING_SIZE])
+            with f.when(~message.equals(0)):
+                _fail(frame, message)
+
+
+def _new_job(frame: Pointer, words: Pointer) -> Pointer:
+    f, operands = frame.f, frame[Frame.OPERAND_COUNT]
+    job = f.pointer(f.invoke("calloc", Job.BUFFERS + FIRST + operands, 8), "int64")
+    with f.when(job.as_word().equals(0)):
+        _fail(frame, _message(_NO_MEMORY))
+    for side, start, count in [(Frame.RESULTS, RESULT, 2), (Frame.OPERANDS, FIRST, operands)]:
+        for index in f.loop(0, count):
+            job[Job.BUFFERS + start + index] = frame.follow(side).follow(index)[xla_ffi.BUFFER_DATA]
+    job[Job.HOLDERS], job[Job.TASKS] = words[Header.WORKERS], words[Header.TASKS]
+    job[Job.WORDS] = words.as_word()
+    return job
+
+
+def _handler_function(helper: int) -> Function:
+    f = Function("jconv_handler", 1)
+    frame = f.pointer(f.arguments[0], "int64")
+    _state_version(frame)
+    _require_routines(frame)
+    words = frame.follow(Frame.ATTRIBUTES).follow(WORDS).follow(xla_ffi.ARRAY_DATA)
+    job = _new_job(frame, words)
+    for _ in f.loop(1, words[Header.WORKERS]):
+        error = _ask(frame, Api.ThreadPool_Schedule, frame[Frame.CONTEXT], helper, job)
+        with f.when(~error.equals(0)):  # There is no pool.
+            _ask(frame, Api.Error_Destroy, error)
+            release(job)
+    f.invoke(WORK, job)
+    wait_for(job, words[Header.TASKS])
+    release(job)
+    return f
+
+
+@cache
+def address() -> int:
+    def build(f: Function) -> int:
+        return compiler().compile(f.name, str(f))
+
+    build(library.find_function())
+    build(work_function())
+    return build(_handler_function(build(help_function())))
+
+
+def register() -> None:
+    """At import, so that an executable from another process finds its handler."""
+    if isinstance(host.describe(), Cpu):
+        function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address())
+        jax.ffi.register_ffi_target(TARGET_NAME, jax.ffi.pycapsule(function), platform="cpu")

@@ -1,0 +1,44 @@
+"""Turn IR into machine code, which lives as long as the process."""
+
+from functools import cache
+from typing import Any
+
+
+class Compiler:
+    """Not for two threads at once."""
+
+    def __init__(self) -> None:
+        import llvmlite.binding as llvm  # Not every platform has it.
+
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        self._llvm = llvm
+        self._machine = llvm.Target.from_default_triple().create_target_machine(
+            llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), opt=2, jit=True
+        )
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._machine)
+
+    def optimized(self, text: str) -> Any:
+        llvm = self._llvm
+        module = llvm.parse_assembly(text)
+        module.triple, module.data_layout = self._machine.triple, str(self._machine.target_data)
+        # The generators have already unrolled and vectorized all that should be.
+        tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+        tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+        passes = llvm.create_pass_builder(self._machine, tuning)
+        passes.getModulePassManager().run(module, passes)
+        return module
+
+    def assembly(self, text: str) -> str:
+        return self._machine.emit_assembly(self.optimized(text))
+
+    def compile(self, name: str, text: str) -> int:
+        """The address of the function. Later ones may call it by its name."""
+        self._engine.add_module(self.optimized(text))
+        self._engine.finalize_object()
+        return self._engine.get_function_address(name)
+
+
+@cache
+def compiler() -> Compiler:
+    return Compiler()

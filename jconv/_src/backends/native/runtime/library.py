@@ -1,0 +1,73 @@
+"""The compiled routines, in a hash table that native code can read."""
+
+import base64
+import ctypes
+import hashlib
+import io
+import pickle
+import threading
+from functools import cache
+from pathlib import Path
+
+from jconv._src.backends.native.codegen.ir import Function
+from jconv._src.backends.native.codegen.routine import FIND, Routine, write
+from jconv._src.backends.native.runtime.jit import compiler
+
+SLOTS = 1 << 14  # Each is a key and an address. A process holds a few hundred routines.
+
+_table = (ctypes.c_int64 * (2 * SLOTS))()
+_lock = threading.Lock()  # Held from writing a routine's IR to publishing its address.
+compiled: dict[int, Routine] = {}
+
+
+@cache
+def build_id() -> str:
+    """Changes with the source, since the meaning of a routine's words may."""
+    sources = sorted(Path(__file__).parents[3].rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]
+
+
+def describe(template: Routine) -> str:
+    """Text from which any process with this build can compile the routine."""
+    stream = io.BytesIO()
+    pickler = pickle.Pickler(stream, protocol=4)
+    pickler.fast = True  # Without a memo, equal templates have equal bytes.
+    pickler.dump(template)
+    return f"{build_id()}:{base64.b64encode(stream.getvalue()).decode()}"
+
+
+def key_of(description: str) -> int:
+    return int.from_bytes(hashlib.sha256(description.encode()).digest()[:8]) >> 1 | 1
+
+
+def provide(description: str) -> None:
+    """Compile the routine, unless that has been done."""
+    key = key_of(description)
+    with _lock:
+        if key in compiled:
+            return
+        build, _, pickled = description.partition(":")
+        if build != build_id():
+            raise RuntimeError("it was compiled with another version of jconv")
+        if len(compiled) >= SLOTS - 1:
+            raise RuntimeError(f"jconv has no room for more than {SLOTS - 1} kernels in a process")
+        template = pickle.loads(base64.b64decode(pickled))
+        name = f"jconv_{type(template).__name__}_{key:x}"
+        address = compiler().compile(name, write(template, name))
+        slot = (key >> 1) % SLOTS
+        while _table[2 * slot]:
+            slot = (slot + 1) % SLOTS
+        _table[2 * slot + 1], _table[2 * slot] = address, key
+        compiled[key] = template
+
+
+def find_function() -> Function:
+    """From a key to its routine's address, or to 0."""
+    f = Function(FIND, 1)
+    (key,) = f.arguments
+    table, slot = f.pointer(ctypes.addressof(_table), "int64"), f.variable((key >> 1) % SLOTS)
+    with f.repeat_while(lambda: table[2 * slot.get()] > 0):
+        with f.when(table[2 * slot.get()].equals(key)):
+            f.leave(table[2 * slot.get() + 1])
+        slot.set((slot.get() + 1) % SLOTS)
+    return f

@@ -1,0 +1,78 @@
+"""Stages of tasks, and the call that hands them to XLA."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jconv._src.backends.native.codegen.routine import Routine, encode
+from jconv._src.backends.native.runtime import library
+from jconv._src.backends.native.runtime.handler import TARGET_NAME, register
+from jconv._src.backends.native.runtime.threads import Header
+from jconv._src.core.geometry import round_up
+
+LINE_BYTES = 64
+
+
+class Stage(NamedTuple):
+    tasks: int
+    routine: Routine  # Its arguments are the task's number and the worker's private scratch.
+
+
+class Space:
+    """Hands out scratch in whole cache lines."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def take(self, size: int) -> int:
+        start = self.size
+        self.size += round_up(size, LINE_BYTES)
+        return start
+
+
+@dataclass(frozen=True)
+class Program:
+    stages: Sequence[Stage]
+    shared_bytes: int
+    private_bytes: int
+    workers: int
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.shared_bytes + self.workers * self.private_bytes
+
+    def link(self) -> dict[str, Any]:
+        """Compile what is missing, and return the attributes of the call."""
+        routines: dict[int, str] = {}
+
+        def key_of(template: Routine) -> int:
+            description = library.describe(template)
+            library.provide(description)
+            routines[key := library.key_of(description)] = description
+            return key
+
+        ends = list(itertools.accumulate(stage.tasks for stage in self.stages))
+        words = [self.workers, ends[-1], self.shared_bytes, self.private_bytes]
+        words += [0] * (2 * len(ends))
+        for index, (end, stage) in enumerate(zip(ends, self.stages, strict=True)):
+            place = Header.STAGES + 2 * index
+            words[place : place + 2] = end, len(words)
+            words += encode(stage.routine, key_of)
+        return {
+            "keys": np.array(list(routines), np.int64),
+            "routines": " ".join(routines.values()),
+            "words": np.array(words, np.int64),
+        }
+
+    def __call__(self, result: jax.ShapeDtypeStruct, *operands: Array) -> Array:
+        # Scratch is a second result, so that XLA owns it and uses the memory again.
+        scratch = jax.ShapeDtypeStruct((self.scratch_bytes,), np.uint8)
+        return jax.ffi.ffi_call(TARGET_NAME, (result, scratch))(*operands, **self.link())[0]
+
+
+register()

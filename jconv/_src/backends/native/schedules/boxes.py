@@ -1,0 +1,158 @@
+"""Lay out a tile of scratch, and plan the copy between it and an array."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple
+
+from jconv._src.backends.native.codegen.ir import itemsize
+from jconv._src.backends.native.codegen.vectors import Simd
+from jconv._src.backends.native.kernels.copies import AXES, Axis, Load, Store
+from jconv._src.backends.native.runtime.program import LINE_BYTES
+from jconv._src.core.epilogue import NO_EPILOGUE, Epilogue
+from jconv._src.core.geometry import Ints, ceil_div, round_up, with_item
+
+# Data has the axes (group, channel, batch, depth, height, width), and a weight has (group, made
+# channel, summed channel) and three of taps. These orders serve both.
+GROUP, CHANNEL, BATCH, DEPTH, HEIGHT, WIDTH = range(6)
+PLANES = (0, 1, 2, 3, 4, 5)
+CHANNELS_LAST = (0, 2, 3, 4, 5, 1)
+GROUPS_LAST = (1, 2, 3, 4, 5, 0)
+
+MAX_SHUFFLED_PITCH = 4
+BYTES_PER_CYCLE = 16  # To or from memory beyond a core's own caches.
+RUN_START_BYTES = 128  # What it costs to start streaming at a new address.
+CONFLICT_BYTES = 1024  # Rows this far apart share too few sets of the first-level cache.
+
+
+class Strided(NamedTuple):
+    """An array in memory."""
+
+    dtype: str
+    sizes: Ints
+    strides: Ints
+
+
+class Box(NamedTuple):
+    """A tile's shape in scratch."""
+
+    counts: Ints
+    strides: Ints
+    size: int
+
+    @classmethod
+    def packed(cls, counts: Sequence[int], order: Ints, skewed_for: Simd | None = None) -> "Box":
+        strides, size = [0] * len(counts), 1
+        for axis in reversed(order):
+            if skewed_for and counts[axis] > 1 and size * skewed_for.itemsize % CONFLICT_BYTES == 0:
+                size += LINE_BYTES // skewed_for.itemsize
+            strides[axis], size = size, size * counts[axis]
+        return cls(tuple(counts), tuple(strides), size)
+
+
+def in_whole_vectors(counts: Sequence[int], order: Ints, simd: Simd) -> Ints:
+    return with_item(tuple(counts), order[-1], round_up(counts[order[-1]], simd.lanes))
+
+
+class Transfer:
+    """The loops of a copy, in the order of the array's addresses."""
+
+    def __init__(
+        self,
+        simd: Simd,
+        array: Strided,
+        box: Box,
+        *,
+        is_load: bool,
+        steps: Ints = (1,) * AXES,
+        shifted: Sequence[bool] = (False,) * AXES,
+        channel_strides: Ints = (0,) * AXES,
+    ) -> None:
+        """An axis is `shifted` if even a box as long as the array may start elsewhere than at 0."""
+        self.simd, self.dtype, self.is_load = simd, array.dtype, is_load
+        columns = array.sizes, box.counts, steps, array.strides, box.strides, channel_strides
+        axes = [Axis(index, 1, *row) for index, row in enumerate(zip(*columns, strict=True))]
+        self.axes = _merged(sorted(axes, key=lambda axis: -axis.array_stride), shifted)
+        contiguous = max(self.axes, key=lambda axis: (axis.tile_stride == 1, axis.count))
+        nearest = min(self.axes, key=lambda a: (min(a.count, a.size) == 1, a.array_stride * a.step))
+        choices = [(contiguous, None)] + [(nearest, contiguous)] * (nearest != contiguous)
+        self.inner, self.across = min(choices, key=lambda choice: self._shuffle_cycles(*choice))
+
+    def _pitch(self, inner: Axis) -> int:
+        pitch = _as_innermost(inner).array_stride * inner.step
+        return pitch if 0 < pitch <= (MAX_SHUFFLED_PITCH if self.is_load else 1) else 0
+
+    def _shuffle_cycles(self, inner: Axis, across: Axis | None) -> float:
+        lanes = self.simd.lanes
+        runs = prod(axis.count for axis in self.axes) // inner.count
+        per_vector = 1.5 * self._pitch(inner) or 10 + 2 * min(lanes, inner.count)
+        if across is None:
+            return runs * (5 + ceil_div(inner.count, lanes) * per_vector)
+        runs = runs // across.count * round_up(across.count, lanes)
+        return runs * (1 + ceil_div(inner.count, lanes) * (per_vector + 3))
+
+    @cached_property
+    def memory_cycles(self) -> float:
+        runs, run = 1, itemsize(self.dtype)
+        for axis in reversed(self.axes):
+            stride = axis.array_stride * axis.step * itemsize(self.dtype)
+            count = min(axis.count, ceil_div(axis.size, axis.step))
+            if stride <= run + LINE_BYTES:
+                run += (count - 1) * stride
+            else:
+                runs *= count
+        return runs * (run + RUN_START_BYTES) / BYTES_PER_CYCLE
+
+    @property
+    def cycles(self) -> float:
+        return 100 + self._shuffle_cycles(self.inner, self.across) + self.memory_cycles
+
+    def _fields(self) -> dict[str, Any]:
+        outer = [a._replace(is_across=int(a == self.across)) for a in self.axes if a != self.inner]
+        once = Axis(0, 0, 1, 1, 1, 0, 0, 0)
+        outer = [once] * (AXES - len(self.axes)) + sorted(outer, key=lambda axis: axis.count > 1)
+        return {
+            "simd": self.simd,
+            "dtype": self.dtype,
+            "pitch": self._pitch(self.inner),
+            "transposes": self.across is not None,
+            "axes": (*outer, _as_innermost(self.inner)),
+        }
+
+    def load(self) -> Load:
+        return Load(**self._fields())
+
+    def store(self, epilogue: Epilogue = NO_EPILOGUE, planes: int = 1, stride: int = 0) -> Store:
+        return Store(
+            **self._fields(),
+            epilogue=epilogue,
+            lanes_are_channels=self.inner.channel_stride == 1,
+            planes=planes,
+            plane_stride=stride,
+        )
+
+
+def _as_innermost(axis: Axis) -> Axis:
+    """An axis of one cell has any stride, so take the one that is quickest to read."""
+    return axis._replace(array_stride=1) if axis.size == 1 else axis
+
+
+def _merged(axes: list[Axis], shifted: Sequence[bool]) -> list[Axis]:
+    """Join each axis that is copied whole to the one outside it, where both sides allow it."""
+    merged: list[Axis] = []
+    for inner in axes:
+        n = inner.count
+        is_whole = n == inner.size and inner.step == 1 and not shifted[inner.index]
+        if is_whole and n == 1 and inner.tile_stride != 1:
+            continue
+        outer = merged[-1] if merged else None
+        if (
+            is_whole
+            and outer
+            and outer.step == 1
+            and outer[5:8] == tuple(n * s for s in inner[5:8])
+        ):
+            merged[-1] = Axis(outer.index, *(n * value for value in outer[1:4]), *inner[4:])
+        else:
+            merged.append(inner)
+    return merged

@@ -1,0 +1,292 @@
+"""The tasks of a convolution or a data gradient.
+
+A task makes one tile of the target. For each share of the summed channels it stages the source's
+window and calls the kernel, which writes straight to the result if it has that layout and dtype.
+"""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import inf, prod
+from typing import Self
+
+from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, dot, unravel
+from jconv._src.backends.native.codegen.routine import RESULT, SCRATCH, SECOND, Body, Child, Routine
+from jconv._src.backends.native.kernels.copies import AXES, Store
+from jconv._src.backends.native.kernels.product import MAX_VECTORS
+from jconv._src.backends.native.runtime.program import LINE_BYTES, Program, Space, Stage
+from jconv._src.backends.native.schedules.boxes import (
+    BATCH,
+    CHANNEL,
+    DEPTH,
+    GROUP,
+    WIDTH,
+    Box,
+    Transfer,
+    in_whole_vectors,
+)
+from jconv._src.backends.native.schedules.form import SUMMED, Form, Layouts
+from jconv._src.backends.native.schedules.search import (
+    CACHE_SHARE,
+    MAX_SHARED_BYTES,
+    TASK_CYCLES,
+    USUAL_WORKERS,
+    Schedule,
+    useful_workers,
+)
+from jconv._src.backends.native.schedules.windows import Staging, Window
+from jconv._src.core.epilogue import NO_EPILOGUE
+from jconv._src.core.geometry import Ints, ceil_div, round_up, with_item
+
+MAX_WOVEN_PLANES = 8
+CACHED_BYTES_PER_CYCLE = 32  # From the shared cache, while the kernel computes.
+
+
+@dataclass(frozen=True)
+class Tiling:
+    sizes: Ints  # Of the target.
+    spreads: Ints
+    tile: Ints
+    grid: Ints
+    summed: int
+
+    def place(self, f: Body, index: Sequence[Operand]) -> tuple[list[Value], list[Value]]:
+        """The origin and the extent of a Tile."""
+        origin = list(map(operator.mul, index, self.tile))
+        axes = zip(origin, self.tile, self.sizes, self.spreads, strict=False)
+        return origin, [f.minimum(n * spread, size - i * spread) for i, n, size, spread in axes]
+
+    def summed_from(self, f: Body, channel: Value) -> Value:
+        return f.minimum(self.tile[SUMMED], self.summed - channel)
+
+
+@dataclass(frozen=True)
+class Packer:
+    """Packs the weights of some groups, one share of the summed channels, and one panel."""
+
+    load: Child
+    prepare: Child | None
+    first_taps: Ints
+    made: int
+    panel: int
+    panel_bytes: int
+
+    def pack(self, f: Body, to: Pointer, group: Value, made: Value, summed: Value) -> None:
+        self.load(f.buffer(SECOND), to, f.words([group, made, summed, *self.first_taps]))
+        if self.prepare is not None:
+            self.prepare(to, f.minimum(self.panel, self.made - made))
+
+
+@dataclass(frozen=True)
+class PackWeights(Routine):
+    """A first stage, for weights that many tasks use."""
+
+    packer: Packer
+    tiling: Tiling
+
+    def emit(self, f: Body, task: Value, private: Pointer) -> None:
+        packer, tile, grid = self.packer, self.tiling.tile, self.tiling.grid
+        group, share, panel = unravel(task, (0, grid[SUMMED], ceil_div(packer.made, packer.panel)))
+        to = f.buffer(SCRATCH) + task * packer.panel_bytes
+        packer.pack(f, to, group * tile[GROUP], panel * packer.panel, share * tile[SUMMED])
+
+
+@dataclass(frozen=True)
+class Forward(Routine):
+    tiling: Tiling
+    window: Window
+    packer: Packer
+    are_weights_shared: int
+    kernel: Child
+    store: Child | None
+    stores: int  # One for each phase of the width that the store does not weave itself.
+    plane_bytes: int
+    target_bytes: Ints  # The result's strides.
+    scratch: Ints  # The offsets of the window, the weights, the sums and the workspace.
+
+    def emit(self, f: Body, task: Value, private: Pointer) -> None:
+        tiling = self.tiling
+        staged, packed, sums, workspace = (private + offset for offset in self.scratch)
+        index = unravel(task, tiling.grid[:SUMMED])
+        origin, extent = tiling.place(f, index)
+        corner = list(map(operator.mul, origin, tiling.spreads))
+        target = sums if self.store else f.buffer(RESULT) + dot(corner, self.target_bytes)
+        for share in f.loop(0, tiling.grid[SUMMED]):
+            channel = share * tiling.tile[SUMMED]
+            source = self.window.fetch(f, staged, [origin[GROUP], channel, *origin[BATCH:]])
+            with f.when(self.are_weights_shared < 1):
+                for n in f.loop(0, ceil_div(extent[CHANNEL], self.packer.panel)):
+                    to, made = packed + n * self.packer.panel_bytes, n * self.packer.panel
+                    self.packer.pack(f, to, origin[GROUP], origin[CHANNEL] + made, channel)
+            shared = self._shared(f, index[GROUP] * tiling.grid[SUMMED] + share, origin[CHANNEL])
+            weights = f.where(self.are_weights_shared > 0, shared.as_word(), packed.as_word())
+            ending = share < 1, share + 1 >= tiling.grid[SUMMED]
+            summed = tiling.summed_from(f, channel)
+            self.kernel(source, weights, target, workspace, origin, extent, summed, ending)
+        if self.store is not None:
+            for n in f.loop(0, self.stores):
+                start = f.words([*corner[:WIDTH], corner[WIDTH] + n])
+                self.store(f.buffer(RESULT), sums + n * self.plane_bytes, start)
+
+    def _shared(self, f: Body, row: Value, made: Value) -> Pointer:
+        panel = row * ceil_div(self.packer.made, self.packer.panel) + made // self.packer.panel
+        return f.buffer(SCRATCH) + panel * self.packer.panel_bytes
+
+
+class Output:
+    """The plan of where a kernel's sums go."""
+
+    def __init__(self, form: Form, tile: Ints) -> None:
+        view, simd, target = form.view, form.simd, form.view.target
+        self.form, lanes_axis = form, form.order[-1]
+        cells = [
+            min(n * s, size) for n, s, size in zip(tile, view.spreads, target.sizes, strict=False)
+        ]
+        # Vectors along the width need its phases apart, each in a plane of its own.
+        self.planes = len(view.lines[-1].phases) if lanes_axis == WIDTH else 1
+        spread = view.spreads[WIDTH] if lanes_axis == WIDTH else 1
+        is_contiguous = target.strides[lanes_axis] == 1 or target.sizes[lanes_axis] == 1
+        self.is_direct = is_contiguous and spread == 1 and target.dtype == simd.dtype
+        self.is_direct &= not form.joins_phases
+        self.is_woven = is_contiguous and 1 < spread == self.planes <= MAX_WOVEN_PLANES
+        counts = with_item(tuple(cells), WIDTH, ceil_div(cells[WIDTH], spread))
+        if form.joins_phases:
+            self.box = Box.packed(
+                with_item(counts, WIDTH, tile[WIDTH] * view.spreads[WIDTH]), form.order
+            )
+        else:
+            self.box = Box.packed(in_whole_vectors(counts, form.order, simd), form.order, simd)
+        self.strides = target.strides if self.is_direct else self.box.strides
+        self.spreads = with_item(view.spreads, WIDTH, view.spreads[WIDTH] // spread)
+        self.stores = 1 if self.is_woven else self.planes
+        self.transfer = Transfer(
+            simd,
+            target,
+            self.box._replace(counts=tuple(cells) if self.is_woven else counts),
+            is_load=False,
+            steps=(1, 1, 1, 1, 1, 1 if self.is_woven else spread),
+            shifted=(False,) * WIDTH + (spread > 1,),
+            channel_strides=(view.made, 1, 0, 0, 0, 0) if view.problem.epilogue else (0,) * AXES,
+        )
+
+    @property
+    def bytes(self) -> int:
+        return (self.planes * self.box.size + self.form.simd.lanes) * self.form.simd.itemsize
+
+    @property
+    def cycles(self) -> float:
+        return (
+            self.transfer.memory_cycles / 2
+            if self.is_direct
+            else self.stores * self.transfer.cycles
+        )
+
+    def phase_offset(self, residues: Ints) -> int:
+        across = self.box.size if self.planes > 1 else self.strides[WIDTH]
+        return dot(residues, (*self.strides[DEPTH:WIDTH], across))
+
+    def store(self) -> Store | None:
+        epilogue, planes = self.form.view.problem.epilogue, self.planes if self.is_woven else 1
+        return None if self.is_direct else self.transfer.store(epilogue, planes, self.box.size)
+
+
+class ForwardSchedule(Schedule):
+    free_axes = range(SUMMED)
+
+    def __init__(self, form: Form, tile: Ints) -> None:
+        super().__init__(form, tile)
+        view, simd = form.view, form.simd
+        may_stay = not form.reads_vectors and view.source.dtype == simd.dtype
+        may_stay &= view.source.strides[CHANNEL] == 1
+        counts = with_item(form.padded(tile)[:SUMMED], CHANNEL, tile[SUMMED])
+        self.staging = Staging(form.needs, counts, may_stay=may_stay)
+        self.output = Output(form, tile)
+        live = [line.live for line in view.lines[1:]]
+        self.first_taps = tuple(taps.start for taps in live)
+        self.weights = self.weight_box(tuple(map(len, live)))
+        self.packing = Transfer(simd, view.weight, self.weights, is_load=True)
+        size = form.panel_size(self.weights, tile) + form.units[CHANNEL] + MAX_VECTORS * simd.lanes
+        self.panel_bytes = round_up(size * simd.itemsize, LINE_BYTES)
+        self.all_panels = self.grid[GROUP] * self.grid[SUMMED] * ceil_div(view.made, self.panel)
+        self.workspace_bytes = form.workspace_bytes(tile, self.staging)
+        self.are_weights_shared = self._packing_cycles(True) < self._packing_cycles(False)
+
+    def _packing_cycles(self, is_shared: bool) -> float:
+        uses, cache = prod(self.grid[BATCH:SUMMED]), self.form.cpu.cache_bytes
+        once = self.packing.cycles + self.form.prepare_cycles(self.tile)
+        stream = self.panel_bytes / CACHED_BYTES_PER_CYCLE
+        if not is_shared:
+            spills = self.panels * self.panel_bytes > CACHE_SHARE * cache
+            return self.all_panels * uses * (once + 2 * stream * spills)
+        if self.all_panels * self.panel_bytes > MAX_SHARED_BYTES:
+            return inf
+        reads = uses if self.all_panels * self.panel_bytes > CACHE_SHARE * cache else USUAL_WORKERS
+        waiting = once * (USUAL_WORKERS - 1)  # For the stage to end.
+        return waiting + self.all_panels * (once + TASK_CYCLES + (2 + reads) * stream)
+
+    @cached_property
+    def tasks(self) -> int:
+        return prod(self.grid[:SUMMED])
+
+    @cached_property
+    def cycles(self) -> float:
+        copies = self.grid[SUMMED] * self.staging.cycles + self.output.cycles
+        packing = self._packing_cycles(self.are_weights_shared)
+        return self.tasks * (TASK_CYCLES + copies) + packing + self.kernel_cycles
+
+    @property
+    def cached_bytes(self) -> int:
+        # The result passes through the cache even where it is written once.
+        weights = min(self.panel_bytes, self.form.cpu.cache_bytes // 4)
+        return self.staging.bytes + weights + self.output.bytes + self.workspace_bytes
+
+    def _scratch_sizes(self) -> list[int]:
+        return [
+            0 if self.staging.in_place else self.staging.bytes,
+            0 if self.are_weights_shared else self.panels * self.panel_bytes,
+            0 if self.output.is_direct else self.output.bytes,
+            self.workspace_bytes,
+        ]
+
+    @property
+    def private_bytes(self) -> int:
+        return sum(self._scratch_sizes())
+
+    def for_this_machine(self) -> Self:
+        threads = self.form.cpu.threads
+        return self.refined(threads) if threads > USUAL_WORKERS else self
+
+    def program(self) -> Program:
+        view, form, output, size = self.view, self.form, self.output, self.simd.itemsize
+        layouts = Layouts(
+            tile=self.tile,
+            staging=self.staging,
+            weights=self.weights,
+            first_taps=self.first_taps,
+            panel_stride=self.panel_bytes // size,
+            target_strides=tuple(map(operator.mul, output.strides, output.spreads)),
+            target_panel_stride=self.panel * output.strides[CHANNEL],
+            phase_offset=output.phase_offset,
+            epilogue=view.problem.epilogue if output.is_direct else NO_EPILOGUE,
+        )
+        tiling = Tiling(view.target.sizes, view.spreads, self.tile, self.grid, view.summed)
+        load, prepare = self.packing.load(), form.prepare(layouts)
+        packer = Packer(load, prepare, self.first_taps, view.made, self.panel, self.panel_bytes)
+        private = Space()
+        forward = Forward(
+            tiling=tiling,
+            window=self.staging.window(),
+            packer=packer,
+            are_weights_shared=int(self.are_weights_shared),
+            kernel=form.kernel(layouts),
+            store=output.store(),
+            stores=output.stores,
+            plane_bytes=output.box.size * size,
+            target_bytes=tuple(stride * size for stride in view.target.strides),
+            scratch=tuple(map(private.take, self._scratch_sizes())),
+        )
+        shared = self.all_panels * self.are_weights_shared
+        stages = [Stage(shared, PackWeights(packer, tiling)), Stage(self.tasks, forward)]
+        workers = useful_workers(self.cycles, self.tasks, form.cpu.threads)
+        return Program(stages, shared * self.panel_bytes, private.size, workers)

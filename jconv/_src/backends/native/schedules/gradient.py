@@ -1,0 +1,234 @@
+"""The tasks of a weight gradient.
+
+A task makes one block of the gradient, from one part of the positions. The parts are added up in
+a second stage, in a fixed order. Their number does not depend on the threads, so neither do the
+result's bits.
+"""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from math import prod
+
+from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, unravel
+from jconv._src.backends.native.codegen.routine import (
+    RESULT,
+    SCRATCH,
+    SECOND,
+    Body,
+    Child,
+    Routine,
+    static,
+)
+from jconv._src.backends.native.codegen.vectors import Simd
+from jconv._src.backends.native.runtime.program import LINE_BYTES, Program, Space, Stage
+from jconv._src.backends.native.schedules.boxes import (
+    BATCH,
+    BYTES_PER_CYCLE,
+    CHANNEL,
+    DEPTH,
+    GROUP,
+    Box,
+    Transfer,
+    in_whole_vectors,
+)
+from jconv._src.backends.native.schedules.form import SUMMED, Form, Layouts
+from jconv._src.backends.native.schedules.forward import Tiling
+from jconv._src.backends.native.schedules.search import (
+    MAX_SHARED_BYTES,
+    TASK_CYCLES,
+    USUAL_WORKERS,
+    Schedule,
+    elapsed,
+    useful_workers,
+)
+from jconv._src.backends.native.schedules.windows import Staging, Window
+from jconv._src.core.epilogue import NO_EPILOGUE
+from jconv._src.core.geometry import Ints, ceil_div, round_up, with_item
+
+ENOUGH_TASKS = 64
+PARALLEL_SLACK = 1.02  # What the usual workers may lose so that more of them would have tasks.
+
+
+@dataclass(frozen=True)
+class Gather(Routine):
+    """Adds up the parts of one panel, and writes it to the result."""
+
+    simd: Simd = static()
+    store: Child
+    parts: int
+    part_bytes: int
+    size: int
+
+    def emit(self, f: Body, first: Pointer, origin: Pointer) -> None:
+        lanes, total = self.simd.lanes, first.to(self.simd.dtype)
+        for part in f.loop(1, self.parts):
+            other = (first + part * self.part_bytes).to(self.simd.dtype)
+            for at in f.loop(0, self.size, lanes):
+                (total + at).store((total + at).load(lanes) + (other + at).load(lanes))
+        self.store(f.buffer(RESULT), first, origin)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The gradient's blocks: each has some groups, made channels and summed channels."""
+
+    tiling: Tiling
+    gather: Child
+    parts: int
+    panel: int
+    panel_bytes: int
+    sums_bytes: int  # Of the packed sums, at the start of a panel's scratch.
+
+    def index(self, block: Value) -> list[Value]:
+        grid = self.tiling.grid
+        return unravel(block, (grid[GROUP], grid[CHANNEL], grid[SUMMED]))
+
+    def panels(self) -> Operand:
+        return ceil_div(self.tiling.tile[CHANNEL], self.panel)
+
+    def shared(self, f: Body, task: Value, panel: Value) -> Pointer:
+        return f.buffer(SCRATCH) + (task * self.panels() + panel) * self.sums_bytes
+
+    def finish(self, f: Body, sums: Pointer, index: Sequence[Value], panel: Value) -> None:
+        tile = self.tiling.tile
+        group, made, summed = map(operator.mul, index, (tile[GROUP], tile[CHANNEL], tile[SUMMED]))
+        self.gather(sums, f.words([group, made + panel * self.panel, summed, 0, 0, 0]))
+
+
+@dataclass(frozen=True)
+class AddParts(Routine):
+    blocks: Blocks
+
+    def emit(self, f: Body, task: Value, private: Pointer) -> None:
+        blocks = self.blocks
+        block, panel = unravel(task, (0, blocks.panels()))
+        blocks.finish(f, blocks.shared(f, block * blocks.parts, panel), blocks.index(block), panel)
+
+
+@dataclass(frozen=True)
+class Gradient(Routine):
+    blocks: Blocks
+    window: Window
+    load: Child  # Of the target, one panel at a time.
+    target_bytes: int
+    kernel: Child
+    prepare: Child | None
+    scratch: Ints  # The offsets of the window, the sums, the target and the workspace.
+
+    def emit(self, f: Body, task: Value, private: Pointer) -> None:
+        blocks, tiling = self.blocks, self.blocks.tiling
+        staged, sums, target, workspace = (private + offset for offset in self.scratch)
+        block, part = unravel(task, (0, blocks.parts))
+        group, made, share = index = blocks.index(block)
+        channel, tiles = share * tiling.tile[SUMMED], prod(tiling.grid[BATCH:SUMMED])
+        first, end = (tiles * n // blocks.parts for n in (part, part + 1))
+        sums.clear(blocks.panels() * blocks.panel_bytes)
+        for number in f.loop(first, end):
+            position = unravel(number, tiling.grid[BATCH:SUMMED])
+            origin, extent = tiling.place(f, [group, made, *position])
+            source = self.window.fetch(f, staged, [origin[GROUP], channel, *origin[BATCH:]])
+            for n in f.loop(0, ceil_div(extent[CHANNEL], blocks.panel)):
+                corner = with_item(tuple(origin), CHANNEL, origin[CHANNEL] + n * blocks.panel)
+                self.load(f.buffer(SECOND), target + n * self.target_bytes, f.words(corner))
+            summed = tiling.summed_from(f, channel)
+            self.kernel(source, sums, target, workspace, origin, extent, summed, (0, 0))
+        for n in f.loop(0, blocks.panels()):
+            panel = sums + n * blocks.panel_bytes
+            if self.prepare is not None:
+                self.prepare(panel, blocks.panel)
+            f.choose(
+                blocks.parts > 1,
+                partial(f.invoke, "memcpy", blocks.shared(f, task, n), panel, blocks.sums_bytes),
+                partial(blocks.finish, f, panel, index, n),
+            )
+
+
+class GradientSchedule(Schedule):
+    free_axes = range(SUMMED + 1)
+
+    def __init__(self, form: Form, tile: Ints) -> None:
+        super().__init__(form, tile)
+        view, simd, padded = form.view, form.simd, form.padded(tile)[:SUMMED]
+        self.staging = Staging(form.needs, with_item(padded, CHANNEL, tile[SUMMED]))
+        counts = in_whole_vectors(with_item(padded, CHANNEL, self.panel), form.order, simd)
+        self.target = Box.packed(counts, form.order, simd)
+        self.loading = Transfer(simd, view.target, self.target, is_load=True)
+        self.weights = self.weight_box(view.weight.sizes[DEPTH:])
+        self.storing = Transfer(simd, view.weight, self.weights, is_load=False)
+        self.sums_bytes = round_up((self.weights.size + simd.lanes) * simd.itemsize, LINE_BYTES)
+        panel_bytes = form.panel_size(self.weights, tile) * simd.itemsize
+        self.panel_bytes = max(self.sums_bytes, round_up(panel_bytes, LINE_BYTES))
+        self.blocks = self.grid[GROUP] * self.grid[CHANNEL] * self.grid[SUMMED]
+        self.tiles = prod(self.grid[BATCH:SUMMED])
+        self.scratch_sizes = [
+            self.staging.bytes,
+            self.panels * self.panel_bytes,
+            self.panels * self.target.size * simd.itemsize,
+            form.workspace_bytes(tile, self.staging),
+        ]
+        per_tile = TASK_CYCLES + self.staging.cycles + self.panels * self.loading.cycles
+        per_block = self.tiles * per_tile + self.panels * self.storing.cycles
+        self._unparted_cycles = self.blocks * per_block + self.kernel_cycles
+        self.parts = self._most_parts(1)
+
+    def _cycles(self, parts: int) -> float:
+        sharing = 3 * self.sums_bytes / BYTES_PER_CYCLE if parts > 1 else 0
+        per_panel = self.panel_bytes / LINE_BYTES + self.form.prepare_cycles(self.tile) + sharing
+        return self._unparted_cycles + self.blocks * parts * self.panels * per_panel
+
+    def _most_parts(self, slack: float) -> int:
+        room = MAX_SHARED_BYTES // (self.blocks * self.panels * self.sums_bytes)
+        most = max(1, min(self.tiles, room, ceil_div(ENOUGH_TASKS, self.blocks)))
+        counts = {min(most, 1 << n) for n in range(most.bit_length() + 1)}
+        times = {n: elapsed(self._cycles(n), self.blocks * n, USUAL_WORKERS) for n in counts}
+        return max(n for n, time in times.items() if time <= slack * min(times.values()))
+
+    @property
+    def tasks(self) -> int:
+        return self.blocks * self.parts
+
+    @cached_property
+    def cycles(self) -> float:
+        return self._cycles(self.parts)
+
+    @property
+    def cached_bytes(self) -> int:
+        return self.private_bytes
+
+    @property
+    def private_bytes(self) -> int:
+        return sum(self.scratch_sizes)
+
+    def program(self) -> Program:
+        view, form, simd, parts = self.view, self.form, self.simd, self._most_parts(PARALLEL_SLACK)
+        layouts = Layouts(
+            tile=self.tile,
+            staging=self.staging,
+            weights=self.weights,
+            first_taps=(0, 0, 0),
+            panel_stride=self.panel_bytes // simd.itemsize,
+            target_strides=self.target.strides,
+            target_panel_stride=self.target.size,
+            phase_offset=lambda residues: 0,
+            epilogue=NO_EPILOGUE,
+        )
+        tiling = Tiling(view.target.sizes, view.spreads, self.tile, self.grid, view.summed)
+        part_bytes, tasks = self.panels * self.sums_bytes, self.blocks * parts
+        gather = Gather(simd, self.storing.store(), parts, part_bytes, self.weights.size)
+        blocks = Blocks(tiling, gather, parts, self.panel, self.panel_bytes, self.sums_bytes)
+        private = Space()
+        gradient = Gradient(
+            blocks=blocks,
+            window=self.staging.window(),
+            load=self.loading.load(),
+            target_bytes=self.target.size * simd.itemsize,
+            kernel=form.kernel(layouts),
+            prepare=form.prepare(layouts),
+            scratch=tuple(map(private.take, self.scratch_sizes)),
+        )
+        additions = self.blocks * self.panels * (parts > 1)
+        stages = [Stage(tasks, gradient), Stage(additions, AddParts(blocks))]
+        workers = useful_workers(self.cycles, tasks, form.cpu.threads)
+        return Program(stages, tasks * part_bytes * (parts > 1), private.size, workers)

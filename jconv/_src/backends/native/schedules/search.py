@@ -1,0 +1,97 @@
+"""Choose a tile by estimated cycles. Nothing is timed."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from math import log2, prod
+from typing import Self
+
+from jconv._src.backends.native.runtime.program import Program
+from jconv._src.backends.native.schedules.boxes import CHANNEL, GROUP, Box
+from jconv._src.backends.native.schedules.form import SUMMED, Form
+from jconv._src.core.geometry import Ints, ceil_div, round_up, with_item
+
+USUAL_WORKERS = 2  # Whatever decides the order of a sum is planned for these, on any machine.
+TASK_CYCLES = 500
+WAKE_CYCLES = 60_000  # The work that repays waking one more thread.
+CACHE_SHARE = 0.5  # Of the second-level cache, for a task's own data.
+SPILL_COST = 0.12  # The share by which a task slows each time that its data doubles beyond that.
+MAX_PRIVATE_BYTES = 8 << 20
+MAX_SHARED_BYTES = 24 << 20
+
+
+def useful_workers(cycles: float, tasks: int, workers: int) -> int:
+    return min(workers, tasks, 1 + int(cycles // WAKE_CYCLES))
+
+
+def elapsed(cycles: float, tasks: int, workers: int) -> float:
+    """Workers idle at the end, for most of one task."""
+    busy = useful_workers(cycles, tasks, workers)
+    return cycles / busy * (1 + 0.7 * (busy - 1) / tasks)
+
+
+class Schedule(ABC):
+    """A form with a tile: groups, made channels, positions on four axes, and summed channels."""
+
+    free_axes: range
+
+    def __init__(self, form: Form, tile: Ints) -> None:
+        self.form, self.tile, self.view, self.simd = form, tile, form.view, form.simd
+        self.grid = tuple(map(ceil_div, self.view.sizes, tile))
+        self.panel = form.panel(tile)
+        self.panels = ceil_div(tile[CHANNEL], self.panel)
+
+    @property
+    @abstractmethod
+    def tasks(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def cycles(self) -> float:
+        """Of all tasks together, if their data stays in cache."""
+
+    @property
+    @abstractmethod
+    def cached_bytes(self) -> int:
+        """What a task reads again and again."""
+
+    @property
+    @abstractmethod
+    def private_bytes(self) -> int: ...
+
+    @abstractmethod
+    def program(self) -> Program: ...
+
+    @cached_property
+    def kernel_cycles(self) -> float:
+        """Of all calls. A tile at the end of an axis may be shorter than the others."""
+        axes = zip(self.view.sizes, self.tile, self.form.units, strict=True)
+        tiles = prod(ceil_div(size, unit) / ceil_div(tile, unit) for size, tile, unit in axes)
+        return tiles * self.form.cycles(self.tile)
+
+    def weight_box(self, taps: Ints) -> Box:
+        counts = (self.tile[GROUP], self.panel, self.tile[SUMMED], *taps)
+        return Box.packed(
+            with_item(counts, GROUP, round_up(counts[0], self.form.units[GROUP])), self.form.order
+        )
+
+    def time(self, workers: int) -> float:
+        spill = max(0, log2(self.cached_bytes / (CACHE_SHARE * self.form.cpu.cache_bytes)))
+        too_large = max(1, self.private_bytes / MAX_PRIVATE_BYTES)
+        return elapsed(self.cycles, self.tasks, workers) * (1 + SPILL_COST * spill) * too_large
+
+    def refined(self, workers: int) -> Self:
+        """Halve the tile along its best axis, for as long as that saves time."""
+        best = self
+        while True:
+            options = [best]
+            for axis in self.free_axes:
+                half = round_up(ceil_div(best.tile[axis], 2), self.form.units[axis])
+                if half < best.tile[axis]:
+                    options.append(type(self)(self.form, with_item(best.tile, axis, half)))
+            previous, best = best, min(options, key=lambda option: option.time(workers))
+            if best is previous:
+                return best
+
+    def for_this_machine(self) -> Self:
+        """More tasks for more threads, as far as no sum changes its order."""
+        return self

@@ -1,0 +1,178 @@
+"""Stage the part of the source that a tile of positions reads."""
+
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, dot, itemsize
+from jconv._src.backends.native.codegen.routine import FIRST, Array2D, Body, Child
+from jconv._src.backends.native.codegen.vectors import Simd
+from jconv._src.backends.native.kernels.copies import AXES
+from jconv._src.backends.native.schedules.boxes import (
+    BATCH,
+    CHANNEL,
+    DEPTH,
+    Box,
+    Transfer,
+    in_whole_vectors,
+)
+from jconv._src.backends.native.schedules.view import Line, View
+from jconv._src.core.geometry import Ints, round_up, with_item
+
+
+class Cover(NamedTuple):
+    """The runs of cells that are staged along one axis.
+
+    A stride makes a run for each of its residues, and a dilation longer than the tile one for each
+    tap. So no more is staged than is read, however large either is.
+    """
+
+    starts: Ints
+    halo: int  # The cells of a run beyond one for each position.
+    gap: int  # The source's cells from one staged cell to the next.
+    places: dict[int, tuple[int, int]]  # Of each offset: its run, and its cell in that run.
+
+
+def is_gapless(line: Line) -> bool:
+    """Whether the windows leave no cell of the source unread."""
+    return line.step <= len(line.offsets) == line.offsets[-1] - line.offsets[0] + 1
+
+
+@lru_cache(256)
+def _cover(offsets: Ints, gap: int, longest_jump: int) -> Cover:
+    starts: list[int] = []
+    places, previous = {}, None
+    for offset in sorted(offsets, key=lambda offset: (offset - offsets[0]) % gap):
+        if previous is None or (offset - previous) % gap or offset - previous > longest_jump * gap:
+            starts.append(offset)
+        places[offset], previous = (len(starts) - 1, (offset - starts[-1]) // gap), offset
+    return Cover(tuple(starts), max(cell for _, cell in places.values()), gap, places)
+
+
+@dataclass(frozen=True)
+class Window:
+    """At run time: a box for each combination of runs, or no copy at all."""
+
+    load: Child | None
+    boxes: Array2D  # The start of each on the three spatial axes.
+    box_bytes: int
+    steps: Ints
+    array_bytes: Ints  # The source's strides.
+
+    def corners(self, origin: Sequence[Operand]) -> Iterator[tuple[Value, list[Operand]]]:
+        """Each box's number, and the cell of the source at which it starts."""
+        cells = [i * step for i, step in zip(origin, self.steps, strict=True)]
+        for number in self.boxes.start.f.loop(0, self.boxes.length):
+            starts = self.boxes.row(number)
+            yield number, [*cells[:DEPTH], *map(operator.add, cells[DEPTH:], starts)]
+
+    def fetch(self, f: Body, scratch: Pointer, origin: Sequence[Operand]) -> Pointer:
+        """`origin` has a group, a summed channel and a position."""
+        if self.load is None:
+            return f.buffer(FIRST) + dot(
+                list(map(operator.mul, origin, self.steps)), self.array_bytes
+            )
+        for number, corner in self.corners(origin):
+            self.load(f.buffer(FIRST), scratch + number * self.box_bytes, f.words(corner))
+        return scratch
+
+
+class Needs(NamedTuple):
+    """How a kernel wants its source."""
+
+    view: View
+    simd: Simd
+    order: Ints
+    offsets: tuple[Ints, ...]  # On each of the view's lines.
+    keeps_stride: tuple[bool, ...]  # There, all cells are one run and the kernel does the striding.
+    units: Ints  # It reads whole blocks of these many groups, channels and positions.
+    reads_vectors: bool
+
+
+class Staging:
+    """The plan of a Window, for `counts` of groups, summed channels and positions."""
+
+    def __init__(self, needs: Needs, counts: Ints, *, may_stay: bool = False) -> None:
+        self.needs, self.counts, view = needs, counts, needs.view
+        self.covers = [
+            _cover(offsets, 1 if dense else line.step, min(count, line.dilation))
+            for line, offsets, dense, count in zip(
+                view.lines, needs.offsets, needs.keeps_stride, counts[BATCH:], strict=True
+            )
+        ]
+        self.steps = (1, 1, *(line.step for line in view.lines))
+        self.gaps = (1, 1, *(cover.gap for cover in self.covers))
+        halos = (0, 0, *(cover.halo for cover in self.covers))
+        self.jumps = tuple(map(operator.floordiv, self.steps, self.gaps))
+        cells = [
+            (n - 1) * jump + halo + 1
+            for n, jump, halo in zip(counts, self.jumps, halos, strict=True)
+        ]
+        if needs.reads_vectors:
+            cells = list(in_whole_vectors(cells, needs.order, needs.simd))
+        self.box = Box.packed(cells, needs.order, needs.simd)
+        self.box_size = round_up(self.box.size, needs.simd.lanes)
+        self.box_count = prod(len(cover.starts) for cover in self.covers)
+        self.in_place = may_stay and all(
+            line.offsets[0] >= 0
+            and (line.positions - 1) * line.step + line.offsets[-1] < line.source
+            for line in view.lines
+        )
+
+    @cached_property
+    def strides(self) -> Ints:
+        """From one group, summed channel or position to the next."""
+        if self.in_place:
+            return tuple(map(operator.mul, self.needs.view.source.strides, self.steps))
+        return tuple(map(operator.mul, self.box.strides, self.jumps))
+
+    def places(self, axis: int, offsets: Sequence[int]) -> np.ndarray:
+        """Where a tile's first position finds these offsets of one axis."""
+        if self.in_place:
+            return np.array(offsets, np.int64) * self.needs.view.source.strides[axis]
+        cover, *inner = self.covers[axis - BATCH :]
+        run_stride = self.box_size * prod(len(other.starts) for other in inner)
+        places = np.array([cover.places[offset] for offset in offsets], np.int64).reshape(-1, 2)
+        return places @ (run_stride, self.box.strides[axis])
+
+    @cached_property
+    def _transfer(self) -> Transfer:
+        view, source = self.needs.view, self.needs.view.source
+        starts = ((0,), (0,), *(cover.starts for cover in self.covers))
+        totals = with_item(view.sizes[:AXES], CHANNEL, view.summed)
+        shifted = [
+            at != (0,) or n < total
+            for at, n, total in zip(starts, self.counts, totals, strict=True)
+        ]
+        return Transfer(
+            self.needs.simd, source, self.box, is_load=True, steps=self.gaps, shifted=shifted
+        )
+
+    @property
+    def bytes(self) -> int:
+        """A kernel's last block may read past the tile, and discard what it makes of that."""
+        beyond = [-n % unit for n, unit in zip(self.counts, self.needs.units, strict=True)]
+        slack = dot(beyond, self.strides) + self.needs.simd.lanes
+        return (self.box_count * self.box_size + slack) * self.needs.simd.itemsize
+
+    @property
+    def cycles(self) -> float:
+        transfer = self._transfer
+        return self.box_count * (transfer.memory_cycles / 2 if self.in_place else transfer.cycles)
+
+    def window(self) -> Window:
+        source = self.needs.view.source
+        starts = itertools.product(*(cover.starts for cover in self.covers[1:]))
+        return Window(
+            load=None if self.in_place else self._transfer.load(),
+            boxes=np.array(list(starts)),
+            box_bytes=self.box_size * self.needs.simd.itemsize,
+            steps=self.steps,
+            array_bytes=tuple(stride * itemsize(source.dtype) for stride in source.strides),
+        )

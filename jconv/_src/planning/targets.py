@@ -1,0 +1,32 @@
+"""From what JAX knows of a program to a Target."""
+
+import jax
+
+from jconv._src import compat
+from jconv._src.backends.native.runtime import host
+from jconv._src.core.target import Cpu, Target
+
+
+def target_of(lowering: compat.Lowering) -> Target:
+    native: Cpu | str
+    if lowering.platform != "cpu":
+        native = "native kernels are for CPUs"
+    elif lowering.exporting:
+        native = "an exported program must run without jconv"
+    elif not lowering.knows_shards:
+        native = "only the compiler knows how the arrays are sharded"
+    else:
+        native = host.describe()
+    return Target(
+        lowering.platform, lowering.one_device, lowering.exporting, native, lowering.partitioned
+    )
+
+
+def default_target() -> Target:
+    """That of a program for JAX's default device."""
+    return target_of(compat.Lowering(jax.default_backend()))
+
+
+def unlowered_target() -> Target:
+    """While an op is traced: a target that rules out only what this machine never could run."""
+    return Target(native=host.describe())
