@@ -32,9 +32,12 @@ def plan(p: Problem, target: Target) -> Plan | str:
 
 
 def _forms(view: View, simd: Simd, cpu: Cpu) -> Iterator[Form]:
-    forms = [Blocked(view, simd, cpu)]
+    as_staged = view.source.dtype == simd.dtype and view.source.strides[CHANNEL] == 1
+    has_padding = any(line.reads_padding for line in view.lines)
+    in_place = as_staged and not has_padding and view.problem.op != "weight_grad"
+    forms = [Blocked(view, simd, cpu, in_place=in_place)]
     if view.problem.op == "data_grad" and view.made < 2 * simd.lanes:
-        forms.append(JoinedPhases(view, simd, cpu))
+        forms.append(JoinedPhases(view, simd, cpu, in_place=in_place))
     yield min(forms, key=lambda form: form.cycles_per_position)
 
 
@@ -63,7 +66,7 @@ class Blocked(Form):
 
     @cached_property
     def units(self) -> Ints:
-        return 1, self.width, 1, 1, 1, 1, 1
+        return 1, self.width, 1, 1, 1, 1, self.simd.lanes
 
     @cached_property
     def largest_tile(self) -> Ints:

@@ -13,6 +13,7 @@ from jconv._src.core.problem import Problem
 from jconv._src.core.target import Cpu, Target
 
 NAME = "depthwise"
+SLIDING_AXES = HEIGHT, WIDTH  # The first walks the arrays in the order of their addresses.
 
 
 def plan(p: Problem, target: Target) -> Plan | str:
@@ -26,4 +27,4 @@ class Depthwise(Sliding):
 
 
 def _forms(view: View, simd: Simd, cpu: Cpu) -> Iterator[Form]:
-    return Depthwise.best(view, simd, cpu, (WIDTH, HEIGHT))
+    return Depthwise.best(view, simd, cpu, SLIDING_AXES)

@@ -11,7 +11,7 @@ from jax import Array
 
 from jconv._src.backends.native.codegen.vectors import Simd
 from jconv._src.backends.native.runtime.program import Program
-from jconv._src.backends.native.schedules.form import Form
+from jconv._src.backends.native.schedules.form import SUMMED, Form
 from jconv._src.backends.native.schedules.forward import ForwardSchedule
 from jconv._src.backends.native.schedules.gradient import GradientSchedule
 from jconv._src.backends.native.schedules.search import MAX_PRIVATE_BYTES, USUAL_WORKERS, Schedule
@@ -85,11 +85,13 @@ def _cheapest(p: Problem, cpu: Cpu, forms: Forms) -> Schedule | None:
     wholes = [
         kind(form, form.largest_tile) for view in _views(p) for form in forms(view, simd, cpu)
     ]
+    # Under "highest", the batch must not decide how the summed channels are shared out.
+    axes = range(SUMMED if p.is_strict and p.op != "weight_grad" else SUMMED + 1)
     best = None
     for whole in sorted(wholes, key=lambda whole: whole.kernel_cycles):
         if best and whole.kernel_cycles / USUAL_WORKERS >= best.time(USUAL_WORKERS):
             break
-        schedule = whole.refined(USUAL_WORKERS)
+        schedule = whole.refined(USUAL_WORKERS, axes)
         if schedule.private_bytes <= 2 * MAX_PRIVATE_BYTES:
             best = min(best or schedule, schedule, key=lambda other: other.time(USUAL_WORKERS))
     return best

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import Self
@@ -11,11 +11,10 @@ from typing import Self
 import numpy as np
 
 from jconv._src.backends.native.codegen.routine import Routine
-from jconv._src.backends.native.codegen.vectors import Simd
+from jconv._src.backends.native.codegen.vectors import LINE_BYTES, Simd
 from jconv._src.backends.native.kernels.product import FMA_LATENCY, FMA_PER_CYCLE, LOADS_PER_CYCLE
-from jconv._src.backends.native.kernels.sliding import Slide, SlidingGradient, SlidingSum
-from jconv._src.backends.native.runtime.program import LINE_BYTES
-from jconv._src.backends.native.schedules.boxes import BATCH, DEPTH, WIDTH
+from jconv._src.backends.native.kernels.sliding import InPlace, Slide, SlidingGradient, SlidingSum
+from jconv._src.backends.native.schedules.boxes import BATCH, DEPTH, MAX_SHUFFLED_PITCH, WIDTH
 from jconv._src.backends.native.schedules.form import SUMMED, Form, Layouts
 from jconv._src.backends.native.schedules.view import Line, Tap, View
 from jconv._src.backends.native.schedules.windows import is_gapless
@@ -48,7 +47,10 @@ class Sliding(Form):
     def best(cls, view: View, simd: Simd, cpu: Cpu, axes: Sequence[int]) -> Iterator[Form]:
         """Judged on one example, so that the order of a sum does not depend on the batch."""
         forms = [form for axis in axes for form in cls._candidates(view, simd, cpu, axis)]
-        yield min(forms, key=lambda form: form.cycles_per_example)
+        best = min(forms, key=lambda form: form.cycles_per_example)
+        yield best
+        if best.can_read_in_place:
+            yield replace(best, in_place=True)
 
     @classmethod
     def _candidates(cls, view: View, simd: Simd, cpu: Cpu, axis: int) -> Iterator[Self]:
@@ -63,6 +65,16 @@ class Sliding(Form):
                 for count in sorted(counts, reverse=True):
                     if 0 < count <= rows:
                         yield cls(view, simd, cpu, axis, longest, made, count)
+
+    @property
+    def can_read_in_place(self) -> bool:
+        view, axis = self.view, self.order[-1]
+        arrays = (view.source, view.target) if self.is_gradient else (view.source,)
+        longest = max(
+            line.step * line.positions + max(map(abs, line.offsets)) for line in view.lines
+        )
+        is_contiguous = all(array.strides[axis] == 1 for array in arrays)
+        return is_contiguous and view.steps[axis] <= MAX_SHUFFLED_PITCH and longest < 1 << 30
 
     @property
     def line(self) -> Line:
@@ -115,11 +127,12 @@ class Sliding(Form):
         # Most vectors along the width straddle two cache lines.
         straddles = self.order[-1] == WIDTH and len(self.view.lines[-1].offsets) > 1
         per_input = 1 + straddles * self.simd.width / LINE_BYTES
+        per_input *= self.view.steps[self.order[-1]] if self.in_place else 1
         for length, count in self.lengths.items():
             inputs = min(rows * length, (rows - 1) * self.slide.step + length)
             loads = per_input * inputs + (rows if self.is_gradient else made * length) + 2
             products = max(rows * made / FMA_PER_CYCLE, FMA_LATENCY * 0.75) * length
-            total += count * (1 + max(products, loads / LOADS_PER_CYCLE))
+            total += count * (2 + 2 * self.in_place + max(products, loads / LOADS_PER_CYCLE))
         return total * self.view.taps / max(self.line.taps, 1)
 
     def cycles(self, tile: Ints) -> float:
@@ -136,25 +149,39 @@ class Sliding(Form):
     def cycles_per_example(self) -> float:
         return self.cycles(with_item(self.view.sizes, BATCH, 1))
 
+    def _piece_rows(self, layouts: Layouts, taps: Sequence[Sequence[Tap]]) -> np.ndarray:
+        offsets = [[tap.offset for tap in combination] for combination in itertools.product(*taps)]
+        repeated = np.tile(np.array(offsets, np.int64).reshape(-1, 3), (layouts.tile[SUMMED], 1))
+        return np.hstack([layouts.terms(taps), repeated])
+
     def kernel(self, layouts: Layouts) -> Routine:
-        along, lengths = self.axis - DEPTH, self.slide.lengths
-        phases, tables = [], [np.zeros((0, 2), np.int64)]
-        for residues, taps in self.view.phases():
+        view, along, channels = self.view, self.axis - DEPTH, layouts.tile[SUMMED]
+        phases, tables = [], [np.zeros((0, 5), np.int64)]
+        for residues, taps in view.phases():
             first, pieces = sum(map(len, tables)), self.pieces[residues[along]]
-            heads = [[piece[0] for piece in pieces if len(piece) == length] for length in lengths]
-            parts = [layouts.terms(with_item(taps, along, group)) for group in heads]
-            phases.append((*residues, layouts.phase_offset(residues), first, *map(len, parts)))
+            heads = [[piece[0] for piece in pieces if len(piece) == n] for n in self.slide.lengths]
+            parts = [self._piece_rows(layouts, with_item(taps, along, group)) for group in heads]
+            counts = [len(part) // channels for part in parts]
+            phases.append((*residues, layouts.phase_offset(residues), first, *counts))
             tables += parts
         jumps = (
             piece[1].number - piece[0].number for ps in self.pieces for piece in ps if piece[1:]
         )
+        blocks = prod(map(ceil_div, layouts.tile[:SUMMED], self.units))
+        in_place = InPlace(view.source.dtype, view.target.dtype, view.steps[self.order[-1]])
         return (SlidingGradient if self.is_gradient else SlidingSum)(
             simd=self.simd,
             slide=self.slide,
+            in_place=in_place if self.in_place else None,
             epilogue=layouts.epilogue,
-            walk=layouts.walk(self.view),
-            cell_stride=layouts.staging.box.strides[self.axis],
+            walk=layouts.walk(view),
+            sizes=view.source.sizes,
+            reach=tuple(tuple(line.offsets[end] for line in view.lines[1:]) for end in (0, -1)),
+            steps=view.steps,
+            cell_stride=layouts.staging.strides[self.axis] // self.slide.step,
             tap_stride=next(jumps, 0) * layouts.weights.strides[self.axis],
+            piece_count=max(1, blocks * sum(map(len, tables))),
+            channels=channels,
             phases=np.array(phases),
             pieces=np.concatenate(tables),
         )

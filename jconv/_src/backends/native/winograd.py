@@ -18,7 +18,7 @@ from jconv._src.backends.native.blocked import Blocked
 from jconv._src.backends.native.codegen.ir import dot
 from jconv._src.backends.native.codegen.minimal_filtering import POINTS, Filter
 from jconv._src.backends.native.codegen.routine import Routine
-from jconv._src.backends.native.codegen.vectors import Simd
+from jconv._src.backends.native.codegen.vectors import LINE_BYTES, Simd
 from jconv._src.backends.native.entry import native_plan
 from jconv._src.backends.native.kernels.guards import PADDING, Measure, Sorter
 from jconv._src.backends.native.kernels.product import FMA_PER_CYCLE, Product
@@ -33,7 +33,7 @@ from jconv._src.backends.native.kernels.transforms import (
     WeightsToPoints,
 )
 from jconv._src.backends.native.kernels.winograd import WinogradGradient, WinogradSum
-from jconv._src.backends.native.runtime.program import LINE_BYTES, Space
+from jconv._src.backends.native.runtime.program import Space
 from jconv._src.backends.native.schedules.boxes import BATCH, CHANNEL, CHANNELS_LAST, DEPTH, Box
 from jconv._src.backends.native.schedules.form import SUMMED, Form, Layouts
 from jconv._src.backends.native.schedules.view import Line, Phase, View
@@ -317,7 +317,7 @@ class Winograd(Blocked):
     def _measure(self, staging: Staging) -> Measure:
         """Where a window may hold nothing but padding, that counts as zeros, which are uneven."""
         padding = 0 if any(map(_has_window_of_padding, self.view.lines)) else PADDING
-        window = replace(staging.window(), load=None)
+        window = replace(staging.window(), load=None, lines=None)
         return Measure(
             self.simd, window, staging.box, staging.gaps, self.view.source.sizes, padding
         )

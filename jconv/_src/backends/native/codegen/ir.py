@@ -4,6 +4,7 @@ An operator on a `Value` adds an instruction to its `Function`. The body of a `f
 `Function.loop` runs once in Python, and becomes a loop in the generated code.
 """
 
+import platform
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -95,6 +96,7 @@ class Value:
     __gt__: Any = partialmethod(_combine, "icmp sgt", "fcmp ogt")
     __ge__: Any = partialmethod(_combine, "icmp sge", "fcmp oge")
     equals: Any = partialmethod(_combine, "icmp eq", "fcmp oeq")
+    is_below: Any = partialmethod(_combine, "icmp ult", "")  # And not negative.
     __rsub__: Any = partialmethod(_combine, "sub", "fsub", swap=True)
     __rtruediv__: Any = partialmethod(_combine, "", "fdiv", swap=True)
     __rfloordiv__: Any = partialmethod(_combine, "udiv", "", swap=True)
@@ -160,6 +162,18 @@ class Pointer:
 
     def __setitem__(self, index: Operand, value: Operand) -> None:
         (self + index).store(self.f.typed(value, Type(self.element)))
+
+    def walk(self, stride: Operand) -> Iterator["Pointer"]:
+        """This pointer, then each that follows at this stride.
+
+        LLVM cannot see through the steps. Otherwise it would keep every offset on the stack, and
+        move all loads to the front, where their values do not fit the registers.
+        """
+        pointer = self
+        while True:
+            hidden = f'call ptr asm sideeffect "", "=r,0"({pointer.address})'
+            yield (pointer := Pointer(self.f.value(ADDRESS, hidden), self.dtype))
+            pointer += stride
 
     def follow(self, index: Operand, dtype: str = "int64") -> "Pointer":
         """The pointer that is stored in this word."""
@@ -278,6 +292,16 @@ class Function:
         a, b = self.alike(a, b)
         return self.where(a > b, a, b)
 
+    def ceil_div(self, count: Value, unit: Operand) -> Value:
+        """For a unit that is mostly 1, which then takes no division."""
+        if isinstance(unit, int):
+            return (count + (unit - 1)) // unit
+        result = self.variable(count)
+        with self.when(unit > 1):
+            self.do('call void asm sideeffect "", ""()')  # Or LLVM would divide regardless.
+            result.set((count + unit - 1) // unit)
+        return result.get()
+
     def clamp(self, value: Operand, low: Operand, high: Operand) -> Value:
         return self.minimum(high, self.maximum(low, value))
 
@@ -302,6 +326,11 @@ class Function:
         self._stack.append(f"{name} = alloca {kind}, align 64")
         return Value(self, ADDRESS, name)
 
+    def zeros(self) -> Value:
+        """The address of some vectors of zeros."""
+        self._declarations["@zeros = private constant [256 x i8] zeroinitializer, align 64"] = None
+        return Value(self, ADDRESS, "@zeros")
+
     def array(self, dtype: str, count: int) -> Pointer:
         return Pointer(self.allocate(f"[{count} x {ELEMENTS[dtype]}]"), dtype)
 
@@ -313,6 +342,13 @@ class Function:
 
     def variable(self, first: Operand) -> Variable:
         return Variable(first if isinstance(first, Value) else self.word(first))
+
+    def release_registers(self) -> None:
+        """After a hot loop. LLVM then keeps outer values on the stack, and not the loop's own."""
+        if platform.machine() == "x86_64":
+            names = ["rax", "rbx", "rcx", "rdx", "rsi", "rdi", *(f"r{n}" for n in range(8, 16))]
+            clobbers = ",".join(f"~{{{name}}}" for name in names)
+            self.do(f'call void asm sideeffect "", "{clobbers}"()')
 
     def leave(self, result: Operand = 0) -> None:
         self.do(f"ret {self.word(result)}\n{self._fresh()}:")
@@ -329,7 +365,8 @@ class Function:
     @contextmanager
     def when(self, condition: Operand, again: str | None = None) -> Iterator[None]:
         body, after = self._fresh(), self._fresh()
-        self.do(f"br {self.typed(condition, Type('i1'))}, label %{body}, label %{after}\n{body}:")
+        self.do(f"br {self.typed(condition, Type('i1'))}, label %{body}, label %{after}")
+        self.do(f"{body}:")
         yield
         self.do(f"br label %{again or after}\n{after}:")
 

@@ -49,7 +49,12 @@ class Table(NamedTuple):
 
 
 class Body(Function):
-    """A routine's function. Its first two arguments are its words and the call's buffers."""
+    """A routine's function. Its first arguments are its words, the buffers, and `private`."""
+
+    @property
+    def private(self) -> Pointer:
+        """This worker's scratch."""
+        return self.pointer(self.arguments[2])
 
     def buffer(self, index: int, dtype: str = "int8") -> Pointer:
         return self.pointer(self.arguments[1]).follow(index, dtype)
@@ -100,7 +105,7 @@ def encode(routine: Routine, key_of: Callable[[Routine], int]) -> list[int]:
 def write(template: Any, name: str) -> str:
     """The IR of a template."""
     kinds = [p.annotation for p in inspect.signature(template.emit).parameters.values()][1:]
-    f = Body(name, 2)
+    f = Body(name, 3)
     words = f.pointer(f.arguments[0], "int64")
     indices = itertools.count(1)
 
@@ -111,7 +116,7 @@ def write(template: Any, name: str) -> str:
         if isinstance(kind, int):
             return Table(words + word, words[next(indices)], kind)
         address = f.invoke(FIND, words[word])
-        return lambda *values: f.invoke(address, words + word, f.arguments[1], *_flat(values))
+        return lambda *values: f.invoke(address, words + word, *f.arguments[1:3], *_flat(values))
 
     _map_words(template, stand_in).emit(f, *[_argument(f, kind) for kind in kinds])
     return str(f)

@@ -17,6 +17,9 @@ from jconv._src.backends.native.codegen.ir import (
     itemsize,
 )
 from jconv._src.backends.native.codegen.routine import Body
+from jconv._src.core.geometry import ceil_div
+
+LINE_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,10 @@ class Simd:
     def type(self) -> Type:
         return Type(ELEMENTS[self.dtype], self.lanes)
 
+    @property
+    def has_free_masks(self) -> bool:
+        return self.width == 64
+
     def has_masks(self, dtype: str) -> bool:
         """As AVX-512 has for all elements, AVX2 for wide ones, and NEON for none."""
         return self.width == 64 or (self.width == 32 and itemsize(dtype) >= 4)
@@ -48,6 +55,13 @@ class Lanes(NamedTuple):
 
     low: Operand
     high: Operand
+
+
+class Cells(NamedTuple):
+    """A vector starts at cell `first` of a row of `size`. Both fit 31 bits, so masks are cheap."""
+
+    first: Operand
+    size: Operand
 
 
 class Vectors:
@@ -97,6 +111,16 @@ class Vectors:
             slot[lane] = pointer[lane * pitch]
         return self._widen(slot.load(lanes), pointer.dtype)
 
+    def read_cells(self, pointer: Pointer, cells: Cells, pitch: int) -> Value:
+        """As `read`, with the lanes that lie in the row."""
+        f, count = self.f, self.lanes * pitch
+        if not self.simd.has_masks(pointer.dtype):
+            bounds = (ceil_div(f.maximum(0, end - cells.first), pitch) for end in (0, cells.size))
+            return self.read(pointer, Lanes(*bounds), pitch)
+        first, size = (f.word(n).cast("trunc", "i32") for n in cells)
+        mask = (f.literal(Type("i32", count), range(count)) + first).is_below(size)
+        return self._widen(pointer.load(count, mask).shuffle(range(0, count, pitch)), pointer.dtype)
+
     def write(
         self, pointer: Pointer, value: Value, count: Operand = None, pitch: Operand = 1
     ) -> None:
@@ -117,7 +141,7 @@ class Vectors:
             one_by_one()
         elif count is None:
             pointer.store(raw)
-        elif self.simd.width == 64:
+        elif self.simd.has_free_masks:
             masked()
         else:  # AVX2's masked store is microcoded on some CPUs.
             partial = masked if self.simd.has_masks(pointer.dtype) else one_by_one

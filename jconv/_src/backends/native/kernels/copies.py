@@ -14,7 +14,7 @@ from jconv._src.backends.native.codegen.routine import Body, Routine, static
 from jconv._src.backends.native.codegen.vectors import Lanes, Simd, Vectors, transposed, woven
 from jconv._src.backends.native.kernels.epilogues import Cell, Finisher
 from jconv._src.core.epilogue import Epilogue
-from jconv._src.core.geometry import ceil_div, round_up
+from jconv._src.core.geometry import round_up
 
 AXES = 6
 
@@ -64,7 +64,7 @@ class Copy(Routine):
                 array + start * axis.array_stride,
                 channel + start * axis.channel_stride,
             )
-            bounds = (ceil_div(f.maximum(0, end - start), axis.step) for end in (0, axis.size))
+            bounds = (f.ceil_div(f.maximum(0, end - start), axis.step) for end in (0, axis.size))
             spans.append(Lanes(*(f.minimum(bound, axis.count) for bound in bounds)))
         *outer, inner = self.axes
         steps = [f.where(axis.is_across > 0, self.simd.lanes, 1) for axis in outer]

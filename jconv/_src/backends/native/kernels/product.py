@@ -9,6 +9,7 @@ from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value
 from jconv._src.backends.native.codegen.routine import Body, Routine, Table, static
 from jconv._src.backends.native.codegen.vectors import Simd, Vectors
 from jconv._src.backends.native.kernels.epilogues import Cell, Ending, Finisher, values_of
+from jconv._src.backends.native.kernels.prefetch import Prefetcher
 from jconv._src.backends.native.kernels.tiles import Offsets
 from jconv._src.core.epilogue import Epilogue
 from jconv._src.core.geometry import ceil_div, round_up
@@ -105,11 +106,21 @@ class Product(Routine):
     def _multiply(
         self, v: Vectors, starts: list[Pointer], vectors: Pointer, depth: Table
     ) -> np.ndarray:
-        totals = v.sums(len(starts), self.block.vectors)
-        for in_scalars, in_vectors in depth.rows():
+        totals, prefetcher = v.sums(len(starts), self.block.vectors), Prefetcher(v.f)
+
+        def step(in_scalars: Value, in_vectors: Value) -> None:
             loaded = [v.read(vectors + in_vectors + n * v.lanes) for n in range(self.block.vectors)]
             for start, line in zip(starts, totals, strict=True):
                 scalar = v.broadcast(start + in_scalars)
                 for total, vector in zip(line, loaded, strict=True):
                     v.add_product(total, scalar, vector)
+
+        fetching = v.f.minimum(prefetcher.left(), depth.length)
+        for index in v.f.loop(0, fetching):
+            prefetcher.fetch()
+            step(*depth.row(index))
+        prefetcher.close()
+        for index in v.f.loop(fetching, depth.length):
+            step(*depth.row(index))
+        v.f.release_registers()
         return values_of(totals)

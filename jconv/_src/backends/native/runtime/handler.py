@@ -15,6 +15,8 @@ from jconv._src.backends.native.codegen.routine import FIND, FIRST, RESULT
 from jconv._src.backends.native.runtime import host, library, xla_ffi
 from jconv._src.backends.native.runtime.jit import compiler
 from jconv._src.backends.native.runtime.threads import (
+    LINE_WORDS,
+    STAGES,
     WORK,
     Header,
     Job,
@@ -82,14 +84,17 @@ def _require_routines(frame: Pointer) -> None:
 
 def _new_job(frame: Pointer, words: Pointer) -> Pointer:
     f, operands = frame.f, frame[Frame.OPERAND_COUNT]
-    job = f.pointer(f.invoke("calloc", Job.BUFFERS + FIRST + operands, 8), "int64")
+    job = f.pointer(
+        f.invoke("calloc", Job.TAKEN + STAGES * words[Header.WORKERS] * LINE_WORDS, 8), "int64"
+    )
     with f.when(job.as_word().equals(0)):
         _fail(frame, _message(_NO_MEMORY))
     for side, start, count in [(Frame.RESULTS, RESULT, 2), (Frame.OPERANDS, FIRST, operands)]:
         for index in f.loop(0, count):
             job[Job.BUFFERS + start + index] = frame.follow(side).follow(index)[xla_ffi.BUFFER_DATA]
-    job[Job.HOLDERS], job[Job.TASKS] = words[Header.WORKERS], words[Header.TASKS]
-    job[Job.WORDS] = words.as_word()
+    for index in range(Job.WORDS):
+        job[index] = words[index]
+    job[Job.WORDS], job[Job.HOLDERS] = words.as_word(), words[Header.WORKERS]
     return job
 
 
@@ -106,7 +111,7 @@ def _handler_function(helper: int) -> Function:
             _ask(frame, Api.Error_Destroy, error)
             release(job)
     f.invoke(WORK, job)
-    wait_for(job, words[Header.TASKS])
+    wait_for(job, sum(words[Header.TASKS + stage] for stage in range(STAGES)))
     release(job)
     return f
 

@@ -1,7 +1,5 @@
 """Stages of tasks, and the call that hands them to XLA."""
 
-import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,17 +8,16 @@ import numpy as np
 from jax import Array
 
 from jconv._src.backends.native.codegen.routine import Routine, encode
+from jconv._src.backends.native.codegen.vectors import LINE_BYTES
 from jconv._src.backends.native.runtime import library
 from jconv._src.backends.native.runtime.handler import TARGET_NAME, register
-from jconv._src.backends.native.runtime.threads import Header
+from jconv._src.backends.native.runtime.threads import STAGES, Header
 from jconv._src.core.geometry import round_up
-
-LINE_BYTES = 64
 
 
 class Stage(NamedTuple):
     tasks: int
-    routine: Routine  # Its arguments are the task's number and the worker's private scratch.
+    routine: Routine  # Its argument is the task's number.
 
 
 class Space:
@@ -37,7 +34,7 @@ class Space:
 
 @dataclass(frozen=True)
 class Program:
-    stages: Sequence[Stage]
+    stages: tuple[Stage, Stage]
     shared_bytes: int
     private_bytes: int
     workers: int
@@ -56,13 +53,12 @@ class Program:
             routines[key := library.key_of(description)] = description
             return key
 
-        ends = list(itertools.accumulate(stage.tasks for stage in self.stages))
-        words = [self.workers, ends[-1], self.shared_bytes, self.private_bytes]
-        words += [0] * (2 * len(ends))
-        for index, (end, stage) in enumerate(zip(ends, self.stages, strict=True)):
-            place = Header.STAGES + 2 * index
-            words[place : place + 2] = end, len(words)
-            words += encode(stage.routine, key_of)
+        words = [self.workers, *(stage.tasks for stage in self.stages), *[0] * STAGES]
+        words += [self.shared_bytes, self.private_bytes]
+        for index, stage in enumerate(self.stages):
+            if stage.tasks:
+                words[Header.ROUTINES + index] = len(words)
+                words += encode(stage.routine, key_of)
         return {
             "keys": np.array(list(routines), np.int64),
             "routines": " ".join(routines.values()),

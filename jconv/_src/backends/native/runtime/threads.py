@@ -1,41 +1,44 @@
 """Share a program's tasks among threads.
 
-Threads take tasks in order, and a stage starts when the one before it is done. The caller works
-too, and waits only for tasks that have begun, so a busy or absent pool cannot block it.
+Each worker has a run of neighbouring tasks, and helps with the others' runs once its own is done.
+A stage starts when the one before it is over. The caller works too, and waits only for tasks that
+have begun, so a busy or absent pool cannot block it.
 """
 
 from enum import IntEnum
 
-from jconv._src.backends.native.codegen.ir import WORD, Function, Pointer, Value
+from jconv._src.backends.native.codegen.ir import WORD, Function, Operand, Pointer, Value
 from jconv._src.backends.native.codegen.routine import FIND, SCRATCH
 
 WORK, HELP = "jconv_work", "jconv_help"
+STAGES, MAX_BUFFERS, LINE_WORDS = 2, 8, 8
 SPINS = 2000  # Then a waiting thread yields, in case the one it waits for has no core.
 
 
 class Header(IntEnum):
-    """The first words of a program. Each stage follows: its last task + 1, and its routine."""
+    """The first words of a program."""
 
     WORKERS = 0
-    TASKS = 1
-    SHARED_BYTES = 2  # The scratch starts with these, and then has private bytes for each worker.
-    PRIVATE_BYTES = 3
-    STAGES = 4
+    TASKS = 1  # Of each stage.
+    ROUTINES = TASKS + STAGES  # The offset of each stage's words.
+    SHARED_BYTES = ROUTINES + STAGES  # Scratch has these, then private bytes for each worker.
+    PRIVATE_BYTES = SHARED_BYTES + 1
 
 
 class Job(IntEnum):
     """One run of a program. It is on the heap, since a helper may start after the call is over."""
 
-    NEXT = 0
-    DONE = 8  # The counters have a cache line each.
-    HOLDERS = 16
-    SEATS = 17
-    TASKS = 18
-    WORDS = 19
-    BUFFERS = 20
+    WORKERS = Header.WORKERS
+    TASKS = Header.TASKS
+    WORDS = TASKS + STAGES
+    HOLDERS = WORDS + 1
+    SEATS = WORDS + 2
+    BUFFERS = LINE_WORDS
+    DONE = BUFFERS + MAX_BUFFERS + LINE_WORDS  # Each counter has a cache line to itself.
+    TAKEN = DONE + LINE_WORDS  # One counter for each run of each stage.
 
 
-def _add(job: Pointer, field: Job, amount: int = 1) -> Value:
+def _add(job: Pointer, field: Operand, amount: int = 1) -> Value:
     """Returns the value before."""
     return job.f.value(WORD, f"atomicrmw add {(job + field).address}, i64 {amount} acq_rel")
 
@@ -57,20 +60,35 @@ def release(job: Pointer) -> None:
 def work_function() -> Function:
     """Runs tasks until none is left. Only a thread that holds a task may touch XLA's memory."""
     f = Function(WORK, 1)
-    job = f.pointer(f.arguments[0], "int64")
-    words, seat = job.follow(Job.WORDS), _add(job, Job.SEATS)
-    task, stage, first = f.variable(_add(job, Job.NEXT)), f.variable(Header.STAGES), f.variable(0)
-    with f.repeat_while(lambda: task.get() < job[Job.TASKS]):
-        with f.repeat_while(lambda: task.get() >= words[stage.get()]):
-            first.set(words[stage.get()])
-            stage.set(stage.get() + 2)
-            wait_for(job, first.get())
-        routine, buffers = words + words[stage.get() + 1], job + Job.BUFFERS
-        private = buffers[SCRATCH] + words[Header.SHARED_BYTES] + seat * words[Header.PRIVATE_BYTES]
-        f.invoke(f.invoke(FIND, routine[0]), routine, buffers, task.get() - first.get(), private)
-        _add(job, Job.DONE)
-        task.set(_add(job, Job.NEXT))
+    job, earlier = f.pointer(f.arguments[0], "int64"), f.variable(0)
+    workers, seat = job[Job.WORKERS], _add(job, Job.SEATS)
+    for stage in f.loop(0, STAGES):
+        count = job[Job.TASKS + stage]
+        for turn in f.loop(seat, seat + workers):
+            run = turn % workers
+            first, end = (count * n // workers for n in (run, run + 1))
+            taken = Job.TAKEN + (stage * workers + run) * LINE_WORDS
+            with f.when(first < end):
+                _finish_run(
+                    job, taken, tasks=(first, end), stage=stage, seat=seat, after=earlier.get()
+                )
+        earlier.set(earlier.get() + count)
     return f
+
+
+def _finish_run(
+    job: Pointer, taken: Value, tasks: tuple[Value, Value], stage: Value, seat: Value, after: Value
+) -> None:
+    f, (first, end) = job.f, tasks
+    task = f.variable(first + _add(job, taken))
+    with f.repeat_while(lambda: task.get() < end):
+        wait_for(job, after)
+        words, buffers = job.follow(Job.WORDS), job + Job.BUFFERS
+        routine = words + words[Header.ROUTINES + stage]
+        private = buffers[SCRATCH] + words[Header.SHARED_BYTES] + seat * words[Header.PRIVATE_BYTES]
+        f.invoke(f.invoke(FIND, routine[0]), routine, buffers, private, task.get())
+        _add(job, Job.DONE)
+        task.set(first + _add(job, taken))
 
 
 def help_function() -> Function:

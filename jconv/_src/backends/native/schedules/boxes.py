@@ -6,9 +6,9 @@ from math import prod
 from typing import Any, NamedTuple
 
 from jconv._src.backends.native.codegen.ir import itemsize
-from jconv._src.backends.native.codegen.vectors import Simd
+from jconv._src.backends.native.codegen.vectors import LINE_BYTES, Simd
 from jconv._src.backends.native.kernels.copies import AXES, Axis, Load, Store
-from jconv._src.backends.native.runtime.program import LINE_BYTES
+from jconv._src.backends.native.kernels.prefetch import ListLines
 from jconv._src.core.epilogue import NO_EPILOGUE, Epilogue
 from jconv._src.core.geometry import Ints, ceil_div, round_up, with_item
 
@@ -23,6 +23,7 @@ MAX_SHUFFLED_PITCH = 4
 BYTES_PER_CYCLE = 16  # To or from memory beyond a core's own caches.
 RUN_START_BYTES = 128  # What it costs to start streaming at a new address.
 CONFLICT_BYTES = 1024  # Rows this far apart share too few sets of the first-level cache.
+ONCE = Axis(0, 0, 1, 1, 1, 0, 0, 0)
 
 
 class Strided(NamedTuple):
@@ -31,6 +32,10 @@ class Strided(NamedTuple):
     dtype: str
     sizes: Ints
     strides: Ints
+
+    @property
+    def byte_strides(self) -> Ints:
+        return tuple(stride * itemsize(self.dtype) for stride in self.strides)
 
 
 class Box(NamedTuple):
@@ -104,13 +109,17 @@ class Transfer:
         return runs * (run + RUN_START_BYTES) / BYTES_PER_CYCLE
 
     @property
+    def streaming_cycles(self) -> float:
+        """If a kernel touches the box itself, instead of a copy."""
+        return self.memory_cycles / 2
+
+    @property
     def cycles(self) -> float:
         return 100 + self._shuffle_cycles(self.inner, self.across) + self.memory_cycles
 
     def _fields(self) -> dict[str, Any]:
         outer = [a._replace(is_across=int(a == self.across)) for a in self.axes if a != self.inner]
-        once = Axis(0, 0, 1, 1, 1, 0, 0, 0)
-        outer = [once] * (AXES - len(self.axes)) + sorted(outer, key=lambda axis: axis.count > 1)
+        outer = [ONCE] * (AXES - len(self.axes)) + sorted(outer, key=lambda axis: axis.count > 1)
         return {
             "simd": self.simd,
             "dtype": self.dtype,
@@ -118,6 +127,20 @@ class Transfer:
             "transposes": self.across is not None,
             "axes": (*outer, _as_innermost(self.inner)),
         }
+
+    def lines(self) -> ListLines:
+        """Runs are made as long as can be. Cells that lie far apart are runs of their own."""
+        axes = sorted(self.axes, key=lambda axis: min(axis.count, axis.size) > 1)
+        inner = axes.pop()
+        while axes and inner.count * inner.step >= inner.size and axes[-1].step == 1:
+            length, outer = axes[-1].array_stride // inner.array_stride, axes[-1]
+            if length > 2 * inner.size or min(outer.count, outer.size) <= 1:
+                break
+            scaled = (length * value for value in axes.pop()[1:4])
+            inner = Axis(outer.index, *scaled, 1, inner.array_stride, 0, 0)
+        is_sparse = inner.array_stride * inner.step * itemsize(self.dtype) > LINE_BYTES
+        axes = [*axes, inner, *[ONCE] * is_sparse][-AXES:]
+        return ListLines(self.simd, self.dtype, 0, False, (*[ONCE] * (AXES - len(axes)), *axes))
 
     def load(self) -> Load:
         return Load(**self._fields())

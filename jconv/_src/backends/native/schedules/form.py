@@ -3,7 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
@@ -60,9 +60,11 @@ class Form(ABC):
     view: View
     simd: Simd
     cpu: Cpu
+    # Whether the kernel reads the source, and a gradient's target, from their own arrays.
+    in_place: bool = field(default=False, kw_only=True)
 
     order: ClassVar[Ints]  # Of the weights and the target in scratch. Vectors run along the last.
-    reads_vectors: ClassVar[bool] = True  # From the source, which may otherwise be read in place.
+    reads_vectors: ClassVar[bool] = True  # From the source.
 
     @property
     def is_gradient(self) -> bool:
@@ -93,7 +95,7 @@ class Form(ABC):
     @cached_property
     def needs(self) -> Needs:
         units = with_item(self.units[:SUMMED], CHANNEL, 1)
-        rest = self.offsets, self.keeps_stride, units, self.reads_vectors
+        rest = self.offsets, self.keeps_stride, units, self.reads_vectors, self.in_place
         return Needs(self.view, self.simd, self.window_order, *rest)
 
     @property

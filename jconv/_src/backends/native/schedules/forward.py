@@ -13,9 +13,11 @@ from typing import Self
 
 from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, dot, unravel
 from jconv._src.backends.native.codegen.routine import RESULT, SCRATCH, SECOND, Body, Child, Routine
+from jconv._src.backends.native.codegen.vectors import LINE_BYTES
 from jconv._src.backends.native.kernels.copies import AXES, Store
+from jconv._src.backends.native.kernels.prefetch import clear_lines
 from jconv._src.backends.native.kernels.product import MAX_VECTORS
-from jconv._src.backends.native.runtime.program import LINE_BYTES, Program, Space, Stage
+from jconv._src.backends.native.runtime.program import Program, Stage
 from jconv._src.backends.native.schedules.boxes import (
     BATCH,
     CHANNEL,
@@ -66,11 +68,15 @@ class Packer:
     """Packs the weights of some groups, one share of the summed channels, and one panel."""
 
     load: Child
+    lines: Child
     prepare: Child | None
     first_taps: Ints
     made: int
     panel: int
     panel_bytes: int
+
+    def foresee(self, f: Body, group: Value, made: Value, summed: Value) -> None:
+        self.lines(f.buffer(SECOND), f.words([group, made, summed, *self.first_taps]))
 
     def pack(self, f: Body, to: Pointer, group: Value, made: Value, summed: Value) -> None:
         self.load(f.buffer(SECOND), to, f.words([group, made, summed, *self.first_taps]))
@@ -85,7 +91,7 @@ class PackWeights(Routine):
     packer: Packer
     tiling: Tiling
 
-    def emit(self, f: Body, task: Value, private: Pointer) -> None:
+    def emit(self, f: Body, task: Value) -> None:
         packer, tile, grid = self.packer, self.tiling.tile, self.tiling.grid
         group, share, panel = unravel(task, (0, grid[SUMMED], ceil_div(packer.made, packer.panel)))
         to = f.buffer(SCRATCH) + task * packer.panel_bytes
@@ -100,14 +106,16 @@ class Forward(Routine):
     are_weights_shared: int
     kernel: Child
     store: Child | None
+    target_lines: Child
+    prefetched_lines: int  # At most.
     stores: int  # One for each phase of the width that the store does not weave itself.
     plane_bytes: int
     target_bytes: Ints  # The result's strides.
     scratch: Ints  # The offsets of the window, the weights, the sums and the workspace.
 
-    def emit(self, f: Body, task: Value, private: Pointer) -> None:
+    def emit(self, f: Body, task: Value) -> None:
         tiling = self.tiling
-        staged, packed, sums, workspace = (private + offset for offset in self.scratch)
+        staged, packed, sums, workspace = (f.private + offset for offset in self.scratch)
         index = unravel(task, tiling.grid[:SUMMED])
         origin, extent = tiling.place(f, index)
         corner = list(map(operator.mul, origin, tiling.spreads))
@@ -123,11 +131,28 @@ class Forward(Routine):
             weights = f.where(self.are_weights_shared > 0, shared.as_word(), packed.as_word())
             ending = share < 1, share + 1 >= tiling.grid[SUMMED]
             summed = tiling.summed_from(f, channel)
+            self._foresee(f, task, share, corner)
             self.kernel(source, weights, target, workspace, origin, extent, summed, ending)
         if self.store is not None:
             for n in f.loop(0, self.stores):
                 start = f.words([*corner[:WIDTH], corner[WIDTH] + n])
                 self.store(f.buffer(RESULT), sums + n * self.plane_bytes, start)
+
+    def _foresee(self, f: Body, task: Value, share: Value, corner: Sequence[Value]) -> None:
+        """List what is touched after this pass's kernel, if this worker gets the next task too."""
+        tiling, packer = self.tiling, self.packer
+        clear_lines(f, self.prefetched_lines)
+        task, share = unravel(task * tiling.grid[SUMMED] + share + 1, (0, tiling.grid[SUMMED]))
+        with f.when(self.prefetched_lines > 0):
+            origin, extent = tiling.place(f, unravel(task, tiling.grid[:SUMMED]))
+            channel = share * tiling.tile[SUMMED]
+            self.window.foresee(f, [origin[GROUP], channel, *origin[BATCH:]])
+            with f.when(share < 1):
+                start = corner if self.store else list(map(operator.mul, origin, tiling.spreads))
+                self.target_lines(f.buffer(RESULT), f.words(start))
+            with f.when(self.are_weights_shared < 1):
+                for made in f.loop(0, extent[CHANNEL], packer.panel):
+                    packer.foresee(f, origin[GROUP], origin[CHANNEL] + made, channel)
 
     def _shared(self, f: Body, row: Value, made: Value) -> Pointer:
         panel = row * ceil_div(self.packer.made, self.packer.panel) + made // self.packer.panel
@@ -177,9 +202,7 @@ class Output:
     @property
     def cycles(self) -> float:
         return (
-            self.transfer.memory_cycles / 2
-            if self.is_direct
-            else self.stores * self.transfer.cycles
+            self.transfer.streaming_cycles if self.is_direct else self.stores * self.transfer.cycles
         )
 
     def phase_offset(self, residues: Ints) -> int:
@@ -192,15 +215,11 @@ class Output:
 
 
 class ForwardSchedule(Schedule):
-    free_axes = range(SUMMED)
-
     def __init__(self, form: Form, tile: Ints) -> None:
         super().__init__(form, tile)
         view, simd = form.view, form.simd
-        may_stay = not form.reads_vectors and view.source.dtype == simd.dtype
-        may_stay &= view.source.strides[CHANNEL] == 1
         counts = with_item(form.padded(tile)[:SUMMED], CHANNEL, tile[SUMMED])
-        self.staging = Staging(form.needs, counts, may_stay=may_stay)
+        self.staging = Staging(form.needs, counts)
         self.output = Output(form, tile)
         live = [line.live for line in view.lines[1:]]
         self.first_taps = tuple(taps.start for taps in live)
@@ -217,8 +236,7 @@ class ForwardSchedule(Schedule):
         once = self.packing.cycles + self.form.prepare_cycles(self.tile)
         stream = self.panel_bytes / CACHED_BYTES_PER_CYCLE
         if not is_shared:
-            spills = self.panels * self.panel_bytes > CACHE_SHARE * cache
-            return self.all_panels * uses * (once + 2 * stream * spills)
+            return self.all_panels * uses * once
         if self.all_panels * self.panel_bytes > MAX_SHARED_BYTES:
             return inf
         reads = uses if self.all_panels * self.panel_bytes > CACHE_SHARE * cache else USUAL_WORKERS
@@ -238,7 +256,9 @@ class ForwardSchedule(Schedule):
     @property
     def cached_bytes(self) -> int:
         # The result passes through the cache even where it is written once.
-        weights = min(self.panel_bytes, self.form.cpu.cache_bytes // 4)
+        weights = self.panels * self.panel_bytes
+        if self.are_weights_shared:
+            weights = min(self.panel_bytes, self.form.cpu.cache_bytes // 4)
         return self.staging.bytes + weights + self.output.bytes + self.workspace_bytes
 
     def _scratch_sizes(self) -> list[int]:
@@ -255,7 +275,7 @@ class ForwardSchedule(Schedule):
 
     def for_this_machine(self) -> Self:
         threads = self.form.cpu.threads
-        return self.refined(threads) if threads > USUAL_WORKERS else self
+        return self.refined(threads, range(SUMMED)) if threads > USUAL_WORKERS else self
 
     def program(self) -> Program:
         view, form, output, size = self.view, self.form, self.output, self.simd.itemsize
@@ -272,8 +292,16 @@ class ForwardSchedule(Schedule):
         )
         tiling = Tiling(view.target.sizes, view.spreads, self.tile, self.grid, view.summed)
         load, prepare = self.packing.load(), form.prepare(layouts)
-        packer = Packer(load, prepare, self.first_taps, view.made, self.panel, self.panel_bytes)
-        private = Space()
+        packer = Packer(
+            load,
+            self.packing.lines(),
+            prepare,
+            self.first_taps,
+            view.made,
+            self.panel,
+            self.panel_bytes,
+        )
+        private = self.private_space()
         forward = Forward(
             tiling=tiling,
             window=self.staging.window(),
@@ -281,12 +309,14 @@ class ForwardSchedule(Schedule):
             are_weights_shared=int(self.are_weights_shared),
             kernel=form.kernel(layouts),
             store=output.store(),
+            target_lines=output.transfer.lines(),
+            prefetched_lines=self.prefetched_lines,
             stores=output.stores,
             plane_bytes=output.box.size * size,
-            target_bytes=tuple(stride * size for stride in view.target.strides),
+            target_bytes=view.target.byte_strides,
             scratch=tuple(map(private.take, self._scratch_sizes())),
         )
         shared = self.all_panels * self.are_weights_shared
-        stages = [Stage(shared, PackWeights(packer, tiling)), Stage(self.tasks, forward)]
+        stages = Stage(shared, PackWeights(packer, tiling)), Stage(self.tasks, forward)
         workers = useful_workers(self.cycles, self.tasks, form.cpu.threads)
         return Program(stages, shared * self.panel_bytes, private.size, workers)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from math import prod
 
-from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, unravel
+from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, dot, unravel
 from jconv._src.backends.native.codegen.routine import (
     RESULT,
     SCRATCH,
@@ -21,8 +21,9 @@ from jconv._src.backends.native.codegen.routine import (
     Routine,
     static,
 )
-from jconv._src.backends.native.codegen.vectors import Simd
-from jconv._src.backends.native.runtime.program import LINE_BYTES, Program, Space, Stage
+from jconv._src.backends.native.codegen.vectors import LINE_BYTES, Simd
+from jconv._src.backends.native.kernels.prefetch import clear_lines
+from jconv._src.backends.native.runtime.program import Program, Stage
 from jconv._src.backends.native.schedules.boxes import (
     BATCH,
     BYTES_PER_CYCLE,
@@ -101,7 +102,7 @@ class Blocks:
 class AddParts(Routine):
     blocks: Blocks
 
-    def emit(self, f: Body, task: Value, private: Pointer) -> None:
+    def emit(self, f: Body, task: Value) -> None:
         blocks = self.blocks
         block, panel = unravel(task, (0, blocks.panels()))
         blocks.finish(f, blocks.shared(f, block * blocks.parts, panel), blocks.index(block), panel)
@@ -111,15 +112,18 @@ class AddParts(Routine):
 class Gradient(Routine):
     blocks: Blocks
     window: Window
-    load: Child  # Of the target, one panel at a time.
-    target_bytes: int
+    load: Child | None  # Of the target, one panel at a time.
+    target_lines: Child
+    prefetched_lines: int  # At most.
+    target_bytes: int  # Of a panel.
+    array_bytes: Ints  # The target's own strides.
     kernel: Child
     prepare: Child | None
     scratch: Ints  # The offsets of the window, the sums, the target and the workspace.
 
-    def emit(self, f: Body, task: Value, private: Pointer) -> None:
+    def emit(self, f: Body, task: Value) -> None:
         blocks, tiling = self.blocks, self.blocks.tiling
-        staged, sums, target, workspace = (private + offset for offset in self.scratch)
+        staged, sums, target, workspace = (f.private + offset for offset in self.scratch)
         block, part = unravel(task, (0, blocks.parts))
         group, made, share = index = blocks.index(block)
         channel, tiles = share * tiling.tile[SUMMED], prod(tiling.grid[BATCH:SUMMED])
@@ -129,11 +133,10 @@ class Gradient(Routine):
             position = unravel(number, tiling.grid[BATCH:SUMMED])
             origin, extent = tiling.place(f, [group, made, *position])
             source = self.window.fetch(f, staged, [origin[GROUP], channel, *origin[BATCH:]])
-            for n in f.loop(0, ceil_div(extent[CHANNEL], blocks.panel)):
-                corner = with_item(tuple(origin), CHANNEL, origin[CHANNEL] + n * blocks.panel)
-                self.load(f.buffer(SECOND), target + n * self.target_bytes, f.words(corner))
+            factors = self._fetch_target(f, target, origin, extent[CHANNEL])
             summed = tiling.summed_from(f, channel)
-            self.kernel(source, sums, target, workspace, origin, extent, summed, (0, 0))
+            self._foresee(f, task, number + 1, end)
+            self.kernel(source, sums, factors, workspace, origin, extent, summed, (0, 0))
         for n in f.loop(0, blocks.panels()):
             panel = sums + n * blocks.panel_bytes
             if self.prepare is not None:
@@ -144,10 +147,29 @@ class Gradient(Routine):
                 partial(blocks.finish, f, panel, index, n),
             )
 
+    def _fetch_target(self, f: Body, to: Pointer, origin: Sequence[Value], made: Value) -> Pointer:
+        if self.load is None:
+            return f.buffer(SECOND) + dot(origin, self.array_bytes)
+        for n in f.loop(0, ceil_div(made, self.blocks.panel)):
+            corner = with_item(tuple(origin), CHANNEL, origin[CHANNEL] + n * self.blocks.panel)
+            self.load(f.buffer(SECOND), to + n * self.target_bytes, f.words(corner))
+        return to
+
+    def _foresee(self, f: Body, task: Value, number: Value, end: Value) -> None:
+        """List what the next tile reads, if this worker gets the next task too."""
+        blocks, tiling = self.blocks, self.blocks.tiling
+        clear_lines(f, self.prefetched_lines)
+        with f.when(self.prefetched_lines > 0):
+            group, made, share = blocks.index((task + f.word(number >= end)) // blocks.parts)
+            position = unravel(number, (0, *tiling.grid[BATCH:SUMMED]))[1:]
+            origin, extent = tiling.place(f, [group, made, *position])
+            self.window.foresee(f, [origin[GROUP], share * tiling.tile[SUMMED], *origin[BATCH:]])
+            for made in f.loop(0, extent[CHANNEL], blocks.panel):
+                corner = with_item(tuple(origin), CHANNEL, origin[CHANNEL] + made)
+                self.target_lines(f.buffer(SECOND), f.words(corner))
+
 
 class GradientSchedule(Schedule):
-    free_axes = range(SUMMED + 1)
-
     def __init__(self, form: Form, tile: Ints) -> None:
         super().__init__(form, tile)
         view, simd, padded = form.view, form.simd, form.padded(tile)[:SUMMED]
@@ -168,7 +190,8 @@ class GradientSchedule(Schedule):
             self.panels * self.target.size * simd.itemsize,
             form.workspace_bytes(tile, self.staging),
         ]
-        per_tile = TASK_CYCLES + self.staging.cycles + self.panels * self.loading.cycles
+        loading = self.loading.streaming_cycles if form.in_place else self.loading.cycles
+        per_tile = TASK_CYCLES + self.staging.cycles + self.panels * loading
         per_block = self.tiles * per_tile + self.panels * self.storing.cycles
         self._unparted_cycles = self.blocks * per_block + self.kernel_cycles
         self.parts = self._most_parts(1)
@@ -209,7 +232,7 @@ class GradientSchedule(Schedule):
             weights=self.weights,
             first_taps=(0, 0, 0),
             panel_stride=self.panel_bytes // simd.itemsize,
-            target_strides=self.target.strides,
+            target_strides=(view.target if form.in_place else self.target).strides,
             target_panel_stride=self.target.size,
             phase_offset=lambda residues: 0,
             epilogue=NO_EPILOGUE,
@@ -218,17 +241,20 @@ class GradientSchedule(Schedule):
         part_bytes, tasks = self.panels * self.sums_bytes, self.blocks * parts
         gather = Gather(simd, self.storing.store(), parts, part_bytes, self.weights.size)
         blocks = Blocks(tiling, gather, parts, self.panel, self.panel_bytes, self.sums_bytes)
-        private = Space()
+        private = self.private_space()
         gradient = Gradient(
             blocks=blocks,
             window=self.staging.window(),
-            load=self.loading.load(),
+            load=None if form.in_place else self.loading.load(),
+            array_bytes=view.target.byte_strides,
+            target_lines=self.loading.lines(),
+            prefetched_lines=self.prefetched_lines,
             target_bytes=self.target.size * simd.itemsize,
             kernel=form.kernel(layouts),
             prepare=form.prepare(layouts),
             scratch=tuple(map(private.take, self.scratch_sizes)),
         )
         additions = self.blocks * self.panels * (parts > 1)
-        stages = [Stage(tasks, gradient), Stage(additions, AddParts(blocks))]
+        stages = Stage(tasks, gradient), Stage(additions, AddParts(blocks))
         workers = useful_workers(self.cycles, tasks, form.cpu.threads)
         return Program(stages, tasks * part_bytes * (parts > 1), private.size, workers)

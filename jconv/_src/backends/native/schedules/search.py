@@ -5,7 +5,9 @@ from functools import cached_property
 from math import log2, prod
 from typing import Self
 
-from jconv._src.backends.native.runtime.program import Program
+from jconv._src.backends.native.codegen.vectors import LINE_BYTES
+from jconv._src.backends.native.kernels.prefetch import SPARE_BYTES
+from jconv._src.backends.native.runtime.program import Program, Space
 from jconv._src.backends.native.schedules.boxes import CHANNEL, GROUP, Box
 from jconv._src.backends.native.schedules.form import SUMMED, Form
 from jconv._src.core.geometry import Ints, ceil_div, round_up, with_item
@@ -31,8 +33,6 @@ def elapsed(cycles: float, tasks: int, workers: int) -> float:
 
 class Schedule(ABC):
     """A form with a tile: groups, made channels, positions on four axes, and summed channels."""
-
-    free_axes: range
 
     def __init__(self, form: Form, tile: Ints) -> None:
         self.form, self.tile, self.view, self.simd = form, tile, form.view, form.simd
@@ -74,17 +74,28 @@ class Schedule(ABC):
             with_item(counts, GROUP, round_up(counts[0], self.form.units[GROUP])), self.form.order
         )
 
+    @property
+    def prefetched_lines(self) -> int:
+        """None, if the arrays may all be in the cache already."""
+        size = sum(map(prod, self.view.problem.shapes)) * self.simd.itemsize
+        return self.form.cpu.cache_bytes // 2 // LINE_BYTES * (size > self.form.cpu.cache_bytes)
+
+    def private_space(self) -> Space:
+        space = Space()
+        space.take(8 * self.prefetched_lines + SPARE_BYTES)
+        return space
+
     def time(self, workers: int) -> float:
         spill = max(0, log2(self.cached_bytes / (CACHE_SHARE * self.form.cpu.cache_bytes)))
         too_large = max(1, self.private_bytes / MAX_PRIVATE_BYTES)
         return elapsed(self.cycles, self.tasks, workers) * (1 + SPILL_COST * spill) * too_large
 
-    def refined(self, workers: int) -> Self:
+    def refined(self, workers: int, axes: range) -> Self:
         """Halve the tile along its best axis, for as long as that saves time."""
         best = self
         while True:
             options = [best]
-            for axis in self.free_axes:
+            for axis in axes:
                 half = round_up(ceil_div(best.tile[axis], 2), self.form.units[axis])
                 if half < best.tile[axis]:
                     options.append(type(self)(self.form, with_item(best.tile, axis, half)))

@@ -65,6 +65,11 @@ class Line:
         return max(0, min(self.source, (self.positions - 1) * self.step + self.offsets[-1] + 1))
 
     @property
+    def reads_padding(self) -> bool:
+        last = (self.positions - 1) * self.step + self.offsets[-1]
+        return self.offsets[0] < 0 or last >= self.source
+
+    @property
     def is_pointwise(self) -> bool:
         return self == Line(self.source, self.source)
 
@@ -131,6 +136,10 @@ class View:
     def sizes(self) -> Ints:
         """What tasks divide: groups, made channels, positions on four axes, summed channels."""
         return self.groups, self.made, *(line.positions for line in self.lines), self.summed
+
+    @cached_property
+    def steps(self) -> Ints:
+        return 1, 1, *(line.step for line in self.lines)
 
     @cached_property
     def spreads(self) -> Ints:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, dot, itemsize
+from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, dot
 from jconv._src.backends.native.codegen.routine import FIRST, Array2D, Body, Child
 from jconv._src.backends.native.codegen.vectors import Simd
 from jconv._src.backends.native.kernels.copies import AXES
@@ -60,6 +60,7 @@ class Window:
     """At run time: a box for each combination of runs, or no copy at all."""
 
     load: Child | None
+    lines: Child | None
     boxes: Array2D  # The start of each on the three spatial axes.
     box_bytes: int
     steps: Ints
@@ -71,6 +72,10 @@ class Window:
         for number in self.boxes.start.f.loop(0, self.boxes.length):
             starts = self.boxes.row(number)
             yield number, [*cells[:DEPTH], *map(operator.add, cells[DEPTH:], starts)]
+
+    def foresee(self, f: Body, origin: Sequence[Operand]) -> None:
+        for _, corner in self.corners(origin):
+            self.lines(f.buffer(FIRST), f.words(corner))
 
     def fetch(self, f: Body, scratch: Pointer, origin: Sequence[Operand]) -> Pointer:
         """`origin` has a group, a summed channel and a position."""
@@ -93,12 +98,13 @@ class Needs(NamedTuple):
     keeps_stride: tuple[bool, ...]  # There, all cells are one run and the kernel does the striding.
     units: Ints  # It reads whole blocks of these many groups, channels and positions.
     reads_vectors: bool
+    in_place: bool  # Then nothing is staged.
 
 
 class Staging:
     """The plan of a Window, for `counts` of groups, summed channels and positions."""
 
-    def __init__(self, needs: Needs, counts: Ints, *, may_stay: bool = False) -> None:
+    def __init__(self, needs: Needs, counts: Ints) -> None:
         self.needs, self.counts, view = needs, counts, needs.view
         self.covers = [
             _cover(offsets, 1 if dense else line.step, min(count, line.dilation))
@@ -106,7 +112,7 @@ class Staging:
                 view.lines, needs.offsets, needs.keeps_stride, counts[BATCH:], strict=True
             )
         ]
-        self.steps = (1, 1, *(line.step for line in view.lines))
+        self.steps = view.steps
         self.gaps = (1, 1, *(cover.gap for cover in self.covers))
         halos = (0, 0, *(cover.halo for cover in self.covers))
         self.jumps = tuple(map(operator.floordiv, self.steps, self.gaps))
@@ -119,11 +125,7 @@ class Staging:
         self.box = Box.packed(cells, needs.order, needs.simd)
         self.box_size = round_up(self.box.size, needs.simd.lanes)
         self.box_count = prod(len(cover.starts) for cover in self.covers)
-        self.in_place = may_stay and all(
-            line.offsets[0] >= 0
-            and (line.positions - 1) * line.step + line.offsets[-1] < line.source
-            for line in view.lines
-        )
+        self.in_place = needs.in_place
 
     @cached_property
     def strides(self) -> Ints:
@@ -164,15 +166,16 @@ class Staging:
     @property
     def cycles(self) -> float:
         transfer = self._transfer
-        return self.box_count * (transfer.memory_cycles / 2 if self.in_place else transfer.cycles)
+        return self.box_count * (transfer.streaming_cycles if self.in_place else transfer.cycles)
 
     def window(self) -> Window:
         source = self.needs.view.source
         starts = itertools.product(*(cover.starts for cover in self.covers[1:]))
         return Window(
             load=None if self.in_place else self._transfer.load(),
+            lines=self._transfer.lines(),
             boxes=np.array(list(starts)),
             box_bytes=self.box_size * self.needs.simd.itemsize,
             steps=self.steps,
-            array_bytes=tuple(stride * itemsize(source.dtype) for stride in source.strides),
+            array_bytes=source.byte_strides,
         )
