@@ -17,7 +17,7 @@ from benchmarks.layers import random_layers
 from benchmarks.timing import keep_freed_memory, race
 from benchmarks.workloads import Workload
 
-ALGORITHMS = ("lax", "matmul", "direct", "winograd")
+ALGORITHMS = ("blocked", "planar", "depthwise", "winograd")
 NEGLIGIBLE_MS = 0.2
 HOPELESS = 3  # A contestant this many times slower than the best is timed once, not raced.
 

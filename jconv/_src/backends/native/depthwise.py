@@ -13,7 +13,6 @@ from jconv._src.core.problem import Problem
 from jconv._src.core.target import Cpu, Target
 
 NAME = "depthwise"
-SLIDING_AXES = HEIGHT, WIDTH  # The first walks the arrays in the order of their addresses.
 
 
 def plan(p: Problem, target: Target) -> Plan | str:
@@ -27,4 +26,4 @@ class Depthwise(Sliding):
 
 
 def _forms(view: View, simd: Simd, cpu: Cpu) -> Iterator[Form]:
-    return Depthwise.best(view, simd, cpu, SLIDING_AXES)
+    return Depthwise.best(view, simd, cpu, (WIDTH, HEIGHT))

@@ -132,7 +132,7 @@ class Sliding(Form):
             inputs = min(rows * length, (rows - 1) * self.slide.step + length)
             loads = per_input * inputs + (rows if self.is_gradient else made * length) + 2
             products = max(rows * made / FMA_PER_CYCLE, FMA_LATENCY * 0.75) * length
-            total += count * (2 + 2 * self.in_place + max(products, loads / LOADS_PER_CYCLE))
+            total += count * (3 + 2 * self.in_place + max(products, loads / LOADS_PER_CYCLE))
         return total * self.view.taps / max(self.line.taps, 1)
 
     def cycles(self, tile: Ints) -> float:

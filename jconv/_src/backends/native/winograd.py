@@ -47,7 +47,7 @@ from jconv._src.core.target import Cpu, Target
 NAME = "winograd"
 MAX_POINTS = {1: 8, 2: 6}  # On each axis, by the number of axes. More would round too coarsely.
 MAX_DEPTH = 128  # Of a product, so that its weights stay in the first-level cache.
-TRANSFORM_CYCLES = 3  # For each point of each vector.
+TRANSFORM_CYCLES = 2.5  # For each point of each vector.
 PATCH_CYCLES = 200
 UNTRANSFORMED = Filter(1, 1)
 

@@ -21,7 +21,7 @@ GROUPS_LAST = (1, 2, 3, 4, 5, 0)
 
 MAX_SHUFFLED_PITCH = 4
 BYTES_PER_CYCLE = 16  # To or from memory beyond a core's own caches.
-RUN_START_BYTES = 128  # What it costs to start streaming at a new address.
+RUN_START_BYTES = 256  # What it costs to start streaming at a new address.
 CONFLICT_BYTES = 1024  # Rows this far apart share too few sets of the first-level cache.
 ONCE = Axis(0, 0, 1, 1, 1, 0, 0, 0)
 

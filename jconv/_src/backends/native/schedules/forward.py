@@ -30,7 +30,6 @@ from jconv._src.backends.native.schedules.boxes import (
 )
 from jconv._src.backends.native.schedules.form import SUMMED, Form, Layouts
 from jconv._src.backends.native.schedules.search import (
-    CACHE_SHARE,
     MAX_SHARED_BYTES,
     TASK_CYCLES,
     USUAL_WORKERS,
@@ -236,12 +235,13 @@ class ForwardSchedule(Schedule):
         once = self.packing.cycles + self.form.prepare_cycles(self.tile)
         stream = self.panel_bytes / CACHED_BYTES_PER_CYCLE
         if not is_shared:
-            return self.all_panels * uses * once
+            spills = min(1, self.panels * self.panel_bytes / cache)
+            return self.all_panels * uses * (once + 2 * stream * spills)
         if self.all_panels * self.panel_bytes > MAX_SHARED_BYTES:
             return inf
-        reads = uses if self.all_panels * self.panel_bytes > CACHE_SHARE * cache else USUAL_WORKERS
+        reads = uses if self.all_panels * self.panel_bytes > cache / 2 else USUAL_WORKERS
         waiting = once * (USUAL_WORKERS - 1)  # For the stage to end.
-        return waiting + self.all_panels * (once + TASK_CYCLES + (2 + reads) * stream)
+        return waiting + self.all_panels * (once + TASK_CYCLES + (4 + reads) * stream)
 
     @cached_property
     def tasks(self) -> int:
@@ -255,11 +255,9 @@ class ForwardSchedule(Schedule):
 
     @property
     def cached_bytes(self) -> int:
-        # The result passes through the cache even where it is written once.
-        weights = self.panels * self.panel_bytes
-        if self.are_weights_shared:
-            weights = min(self.panel_bytes, self.form.cpu.cache_bytes // 4)
-        return self.staging.bytes + weights + self.output.bytes + self.workspace_bytes
+        weights = min(self.panel_bytes, self.form.cpu.cache_bytes // 4)  # More are only streamed.
+        data = (self.staging.bytes + self.output.bytes) * (2 if self.prefetched_lines else 1)
+        return data + weights + self.workspace_bytes
 
     def _scratch_sizes(self) -> list[int]:
         return [

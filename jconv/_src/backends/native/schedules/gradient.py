@@ -218,7 +218,8 @@ class GradientSchedule(Schedule):
 
     @property
     def cached_bytes(self) -> int:
-        return self.private_bytes
+        window, _, target, _ = self.scratch_sizes
+        return self.private_bytes + (window + target) * bool(self.prefetched_lines)
 
     @property
     def private_bytes(self) -> int:

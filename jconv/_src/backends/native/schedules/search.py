@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from functools import cached_property
-from math import log2, prod
+from math import prod
 from typing import Self
 
 from jconv._src.backends.native.codegen.vectors import LINE_BYTES
@@ -15,8 +15,9 @@ from jconv._src.core.geometry import Ints, ceil_div, round_up, with_item
 USUAL_WORKERS = 2  # Whatever decides the order of a sum is planned for these, on any machine.
 TASK_CYCLES = 500
 WAKE_CYCLES = 60_000  # The work that repays waking one more thread.
-CACHE_SHARE = 0.5  # Of the second-level cache, for a task's own data.
-SPILL_COST = 0.12  # The share by which a task slows each time that its data doubles beyond that.
+# A kernel's call pays for its data beyond each of these shares of the second-level cache.
+CACHE_SHARES, SPILLED_BYTES_PER_CYCLE = (0.4, 1.25), 24
+IDLE_TASKS = 1  # How long a worker waits at the end for the others.
 MAX_PRIVATE_BYTES = 8 << 20
 MAX_SHARED_BYTES = 24 << 20
 
@@ -26,9 +27,8 @@ def useful_workers(cycles: float, tasks: int, workers: int) -> int:
 
 
 def elapsed(cycles: float, tasks: int, workers: int) -> float:
-    """Workers idle at the end, for most of one task."""
     busy = useful_workers(cycles, tasks, workers)
-    return cycles / busy * (1 + 0.7 * (busy - 1) / tasks)
+    return cycles / busy * (1 + IDLE_TASKS * (busy - 1) / tasks)
 
 
 class Schedule(ABC):
@@ -64,7 +64,7 @@ class Schedule(ABC):
     @cached_property
     def kernel_cycles(self) -> float:
         """Of all calls. A tile at the end of an axis may be shorter than the others."""
-        axes = zip(self.view.sizes, self.tile, self.form.units, strict=True)
+        axes = zip(self.view.sizes, self.tile, with_item(self.form.units, SUMMED, 1), strict=True)
         tiles = prod(ceil_div(size, unit) / ceil_div(tile, unit) for size, tile, unit in axes)
         return tiles * self.form.cycles(self.tile)
 
@@ -74,7 +74,7 @@ class Schedule(ABC):
             with_item(counts, GROUP, round_up(counts[0], self.form.units[GROUP])), self.form.order
         )
 
-    @property
+    @cached_property
     def prefetched_lines(self) -> int:
         """None, if the arrays may all be in the cache already."""
         size = sum(map(prod, self.view.problem.shapes)) * self.simd.itemsize
@@ -86,9 +86,11 @@ class Schedule(ABC):
         return space
 
     def time(self, workers: int) -> float:
-        spill = max(0, log2(self.cached_bytes / (CACHE_SHARE * self.form.cpu.cache_bytes)))
+        cache = self.form.cpu.cache_bytes
+        spilled = sum(max(0, self.cached_bytes - share * cache) for share in CACHE_SHARES)
+        cycles = self.cycles + prod(self.grid) * spilled / SPILLED_BYTES_PER_CYCLE
         too_large = max(1, self.private_bytes / MAX_PRIVATE_BYTES)
-        return elapsed(self.cycles, self.tasks, workers) * (1 + SPILL_COST * spill) * too_large
+        return elapsed(cycles, self.tasks, workers) * too_large
 
     def refined(self, workers: int, axes: range) -> Self:
         """Halve the tile along its best axis, for as long as that saves time."""
