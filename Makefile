@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint docs bench notebooks
+.PHONY: demo test test-arm lint docs bench notebooks
 
 # make demo PHOTO=my.jpg trains on your own picture.
 demo: $(VENV)/.demo
@@ -11,6 +11,21 @@ demo: $(VENV)/.demo
 # make test EXTRAS=peers also compares with PyTorch and ONNX Runtime.
 test: $(VENV)/.test $(EXTRAS:%=$(VENV)/.%)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+# The kernel tests on an emulated ARM CPU. It needs qemu-aarch64 and micromamba.
+ARM = $(abspath $(VENV))/arm
+test-arm: $(ARM)/.ready
+	PYTHONPATH="$(ARM)/wheels:." JCONV_SWEEP=$(or $(SEEDS),0:30) qemu-aarch64 -cpu neoverse-n1 \
+	  -L $(ARM)/aarch64-conda-linux-gnu/sysroot $(ARM)/bin/python3.11 -m pytest -q \
+	  $(or $(ARGS),tests/native/test_sweep.py tests/native/test_integers.py)
+
+$(ARM)/.ready: | $(BIN)/python
+	micromamba create -q -y -p $(ARM) --platform linux-aarch64 -c conda-forge \
+	  python=3.11 libstdcxx sysroot_linux-aarch64=2.28
+	$(BIN)/python -m pip install --quiet --target $(ARM)/wheels --only-binary :all: \
+	  --python-version 3.11 $(foreach glibc,17 27 28,--platform manylinux_2_$(glibc)_aarch64) \
+	  --platform manylinux2014_aarch64 jax chex llvmlite pytest
+	touch $@
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -32,6 +32,10 @@ def _session(operator: str, x: np.ndarray, constants: list[Any], **attributes: A
     return lambda: session.run(None, {"x": x})
 
 
+def _as(dtype: str, *int8_values: Any) -> list[np.ndarray]:
+    return [(np.asarray(v, int) + 128 * (dtype == "uint8")).astype(dtype) for v in int8_values]
+
+
 def contestants(row: Workload, arrays: list[np.ndarray]) -> Iterator[tuple[str, Run]]:
     x, weights = arrays[0], arrays[1:]
     window = {
@@ -51,10 +55,8 @@ def contestants(row: Workload, arrays: list[np.ndarray]) -> Iterator[tuple[str, 
         yield "first", _session("Col2Im", x, [row.x[2:], row.kernel], **window)
     elif row.op == "quant.conv":
         weight_scale, out_scale = row.scales()
-        for dtype, shift in [("int8", 0), ("uint8", 128)]:
-            data, w, x_zero, w_zero, out_zero = (
-                (np.asarray(value, int) + shift).astype(dtype)
-                for value in (x, weights[0], X_ZERO, np.zeros_like(weight_scale), OUT_ZERO)
-            )
+        for of_data, of_weight in [("int8", "int8"), ("uint8", "uint8"), ("uint8", "int8")]:
+            data, x_zero, out_zero = _as(of_data, x, X_ZERO, OUT_ZERO)
+            w, w_zero = _as(of_weight, weights[0], np.zeros_like(weight_scale))
             constants = [X_SCALE, x_zero, w, weight_scale, w_zero, out_scale, out_zero]
-            yield dtype, _session("QLinearConv", data, constants, **layer)
+            yield f"{of_data} by {of_weight}", _session("QLinearConv", data, constants, **layer)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
+import oracle
 
 MODES = ("zeros", "reflect", "replicate", "circular")
 ALGORITHMS = ("lax", "matmul", "direct", "blocked", "planar", "winograd")
@@ -100,3 +101,14 @@ def random_case(seed, *, unit_stride=False, modes=MODES, min_padding=-2):
 
 def integers(rng, shape, dtype):
     return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape).astype(dtype)
+
+
+def layer(rng, x, w, stride=1, padding=0, dilation=1, groups=1, last=False, layout="OIK"):
+    rank = len(x) - 2
+    window = {
+        "stride": (stride,) * rank,
+        "padding": (padding if isinstance(padding, tuple) else (padding, padding),) * rank,
+        "dilation": (dilation,) * rank,
+    }
+    y = normal(rng, x[0], w[0], *oracle.grid_of(x[2:], w[2:], **window))
+    return Case(normal(rng, *x), normal(rng, *w), y, {**window, "groups": groups}, (), last, layout)

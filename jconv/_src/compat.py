@@ -16,9 +16,8 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import NamedSharding
 
-# From JAX 0.11 on, 2-D convolutions and stacks of small products are up to twice as fast on a CPU.
-NEW_XLA = jax.__version_info__ >= (0, 11)
-BARRIERS_STOP_FUSION = NEW_XLA  # Before, XLA's CPU back end fuses across optimization barriers.
+# Before, XLA's CPU back end fuses across optimization barriers.
+BARRIERS_STOP_FUSION = jax.__version_info__ >= (0, 11)
 
 # The lowering platforms that have rules of their own, and the names that jconv knows them by.
 _PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu", None: "other"}

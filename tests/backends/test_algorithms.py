@@ -2,16 +2,27 @@
 
 import re
 from functools import partial
+from unittest import mock
 
 import jax
 import numpy as np
 import oracle
 import pytest
-from cases import ALGORITHMS, Case, assert_close, normal, random_case, reorder_weight, to_layout
+from cases import (
+    ALGORITHMS,
+    assert_close,
+    layer,
+    normal,
+    random_case,
+    reorder_weight,
+    to_layout,
+)
 from plans import plans_of, recorded_plans, steps
 
 import jconv
-from jconv._src.backends.xla import matmul, rewrites
+from jconv._src.backends.xla import matmul
+from jconv._src.core.target import Target
+from jconv._src.primitives import linear_op
 
 every_algorithm = pytest.mark.parametrize("algorithm", [*ALGORITHMS, None])
 
@@ -36,17 +47,6 @@ def check_all_three_ops(case, algorithm):
     assert_close(dw, reorder_weight(expected, "OIK", layout))
     assert len(plans) >= 3 and all(algorithm in (None, plan.algorithm) for _, plan in plans)
     return dict(plans)
-
-
-def layer(rng, x, w, stride=1, padding=0, dilation=1, groups=1, last=False, layout="OIK"):
-    rank = len(x) - 2
-    window = {
-        "stride": (stride,) * rank,
-        "padding": (padding if isinstance(padding, tuple) else (padding, padding),) * rank,
-        "dilation": (dilation,) * rank,
-    }
-    y = normal(rng, x[0], w[0], *oracle.grid_of(x[2:], w[2:], **window))
-    return Case(normal(rng, *x), normal(rng, *w), y, {**window, "groups": groups}, (), last, layout)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -98,51 +98,17 @@ def test_hard_layers(rng, algorithm, name):
             "winograd",
             {"x": (1, 2, 9, 8, 7), "w": (3, 2, 3, 1, 2), "stride": 2, "padding": (-1, -1)},
         ),
-        ("matmul", {"x": (2, 8, 41), "w": (2, 4, 8), "stride": 2, "padding": (3, -2), "groups": 2}),
-        ("matmul", {"x": (2, 5, 14, 17), "w": (2, 5, 6, 6), "stride": 3, "padding": 2}),
     ],
 )
 def test_strided_layers_in_phases(rng, algorithm, shapes, last):
     case = layer(rng, **shapes, last=last, layout="KIO" if last else "OIK")
     plan = check_all_three_ops(case, algorithm)["data_grad"]
-    if algorithm == "winograd":
-        assert plan.recipe.schedule.view.phase_count > 1
-    else:
-        assert "InPhases" in steps(plan)
-
-
-@pytest.mark.parametrize(
-    "shapes",
-    [
-        {"x": (2, 16, 6, 7), "w": (16, 8, 3, 3), "padding": 1, "groups": 2},
-        {"x": (2, 8, 6, 7), "w": (8, 4, 3, 3), "padding": 1, "groups": 2, "last": True},
-        {"x": (1, 3, 12, 11), "w": (6, 1, 5, 3), "padding": 2, "dilation": 2, "groups": 3},
-        {"x": (2, 2, 4, 3, 5), "w": (2, 1, 2, 2, 4), "padding": (2, 1), "groups": 2},
-        {"x": (1, 2, 7, 3), "w": (2, 1, 3, 3), "padding": (-1, 3), "groups": 2},
-        {"x": (1, 2, 3, 2), "w": (2, 1, 7, 7), "padding": 3, "groups": 2},
-    ],
-)
-def test_rows_joined_end_to_end(rng, shapes):
-    plans = check_all_three_ops(layer(rng, **shapes), "direct")
-    assert "JoinedRows" in steps(plans["conv"]) and "JoinedRows" in steps(plans["data_grad"])
-
-
-def test_a_nan_does_not_wrap_around_joined_rows(rng):
-    x, w = normal(rng, 1, 2, 5, 6), normal(rng, 2, 1, 3, 3)
-    x[0, 0, 2, 5] = np.nan
-    expected = np.zeros(x.shape, bool)
-    expected[0, 0, 1:4, 4:] = True
-    conv = partial(jconv.conv, padding=1, groups=2, algorithm="direct")
-    assert "JoinedRows" in steps(dict(plans_of(conv, x, w))["conv"])
-    y = conv(x, w)
-    np.testing.assert_array_equal(np.isnan(y), expected)
+    assert plan.recipe.schedule.view.phase_count > 1
 
 
 @pytest.fixture
 def tiny_tiles(monkeypatch):
-    for name in ("WINDOW_TILE_BYTES", "OVERLAP_TILE_BYTES", "MIN_TILE_POSITIONS"):
-        monkeypatch.setattr(matmul, name, 8)
-    monkeypatch.setattr(rewrites, "PART_BYTES", 2048)
+    monkeypatch.setattr(matmul, "TILE_BYTES", 600)
     jax.clear_caches()
     yield
     jax.clear_caches()
@@ -161,37 +127,18 @@ def tiny_tiles(monkeypatch):
 def test_tiles(rng, shapes, last):
     case = layer(rng, **shapes, last=last)
     for plan in check_all_three_ops(case, "matmul").values():
-        assert 2 * steps(plan)["Product"].positions < case.y[:, 0].size
-
-
-@pytest.mark.usefixtures("tiny_tiles")
-def test_groups_a_few_at_a_time(rng):
-    case = layer(rng, (2, 9, 12), (6, 3, 4), padding=1, groups=3, layout="KIO")
-    assert all("ByGroups" in steps(plan) for plan in check_all_three_ops(case, "matmul").values())
-
-
-@pytest.mark.usefixtures("tiny_tiles")
-@pytest.mark.parametrize(
-    ("algorithm", "shapes"),
-    [
-        ("matmul", {"x": (23, 3, 9, 8), "w": (9, 3, 3, 3), "stride": 2, "padding": 1}),
-    ],
-)
-def test_large_batches_in_parts(rng, algorithm, shapes):
-    assert "ByExamples" in steps(check_all_three_ops(layer(rng, **shapes), algorithm)["data_grad"])
+        assert steps(plan)["Product"].tiles > 2
 
 
 @pytest.mark.parametrize(
     ("shapes", "chosen"),
     [
-        ({"x": (2, 64, 22, 21), "w": (64, 64, 3, 3), "padding": 1}, "matmul"),
+        ({"x": (2, 64, 22, 21), "w": (64, 64, 3, 3), "padding": 1}, "lax"),
         ({"x": (1, 64, 700), "w": (64, 64, 7), "padding": 9, "dilation": 3}, "lax"),
-        ({"x": (2, 32, 14, 14), "w": (32, 8, 3, 3), "padding": 1, "groups": 4}, "direct"),
+        ({"x": (2, 32, 14, 14), "w": (32, 2, 3, 3), "padding": 1, "groups": 16}, "direct"),
         ({"x": (2, 48, 9, 9), "w": (48, 1, 5, 5), "stride": 2, "groups": 48}, "direct"),
-        ({"x": (1, 3, 96, 96), "w": (32, 3, 7, 7), "stride": 2, "padding": 3}, "matmul"),
-        ({"x": (1, 96, 60), "w": (96, 48, 64), "padding": 32, "groups": 2}, "matmul"),
-        ({"x": (2, 24, 5, 4, 3), "w": (16, 24, 1, 1, 1), "last": True}, "lax"),
-        ({"x": (2, 128, 61), "w": (32, 64, 2), "stride": 2, "groups": 2, "last": True}, "lax"),
+        ({"x": (1, 3, 96, 96), "w": (32, 3, 8, 8), "stride": 8}, "matmul"),
+        ({"x": (2, 24, 5, 4, 3), "w": (32, 24, 3, 3, 3), "padding": 1, "last": True}, "matmul"),
         ({"x": (3, 80, 9, 8), "w": (60, 40, 1, 1), "groups": 2}, "matmul"),
     ],
 )
@@ -290,3 +237,40 @@ def test_cuda_multiplies_bfloat16_in_the_backward_pass_of_a_layer_with_a_bias():
     exported = jax.export.export(jax.jit(jax.grad(loss, (0, 1))), platforms=["cuda"])(*operands)
     types = re.findall(r"convolution.*x(\w+)>, tensor<\S*x(\w+)>\) ->", exported.mlir_module())
     assert types == [("bf16", "bf16")] * 3
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "w", "options"),
+    [
+        (jconv.conv_transpose, (1, 1026, 224), (1026, 1, 1024), {"stride": 256}),
+        (jconv.conv_transpose, (1, 64, 32, 32, 16), (64, 1, 3, 3, 3), {"stride": 2}),
+        (jconv.conv_transpose, (1, 192, 8192), (192, 1, 12), {"stride": 2, "groups": 192}),
+        (jconv.conv, (4, 96, 56, 56), (96, 1, 7, 7), {"padding": 3, "groups": 96}),
+    ],
+)
+def test_cuda_makes_no_large_array(op, x, w, options):
+    def step(x, w):
+        y, pullback = jax.vjp(partial(op, **options), x, w)
+        return y, *pullback(y)
+
+    operands = [jax.ShapeDtypeStruct(shape, "float32") for shape in (x, w)]
+    exported = jax.export.export(jax.jit(step), platforms=["cuda"])(*operands)
+    shapes = re.findall(r"tensor<([\dx]+)x[a-z]", exported.mlir_module())
+    largest = max(np.prod(list(map(int, shape.split("x")))) for shape in shapes)
+    assert largest <= 4 * (np.prod(x) + np.prod(w) + exported.out_avals[0].size)
+    assert "stablehlo.while" not in exported.mlir_module()
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_off_a_cpu_a_product_takes_one_row_of_the_kernel(rng, last):
+    case = layer(
+        rng, (2, 4, 7, 6, 5), (6, 2, 3, 2, 2), padding=(2, 1), dilation=2, groups=2, last=last
+    )
+    conv = partial(jconv.conv, **case.options, channels_last=last, algorithm="matmul")
+    with (
+        mock.patch.object(linear_op, "target_of", lambda _: Target("gpu")),
+        recorded_plans() as plans,
+    ):
+        y = conv(to_layout(case.x, last), case.w)
+    assert "RowByRow" in steps(plans[0][1])
+    assert_close(y, to_layout(oracle.conv(case.x, case.w, **case.options), last))

@@ -2,6 +2,10 @@
 
 import ctypes
 import mmap
+import os
+import subprocess
+import sys
+import textwrap
 import threading
 from dataclasses import dataclass
 
@@ -20,13 +24,14 @@ from jconv._src.core.target import Cpu, Target
 from jconv._src.planning.algorithms import ALGORITHMS
 
 needs_native = pytest.mark.skipif(isinstance(host.describe(), str), reason=str(host.describe()))
+NATIVE = ("blocked", "planar", "depthwise", "winograd")
 LIBC = ctypes.CDLL(None)
 FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
 
-def cpu_with(lanes, cache_bytes=1 << 20, threads=2):
+def cpu_with(lanes, cache_bytes=1 << 20, threads=2, has_vnni=False):
     """NEON, AVX2 or AVX-512. No test depends on the CPU that it runs on."""
-    return Cpu(4 * lanes, 16 if lanes == 8 else 32, cache_bytes, threads)
+    return Cpu(4 * lanes, 16 if lanes == 8 else 32, cache_bytes, threads, has_vnni)
 
 
 def guarded(shape, dtype, at_end):
@@ -172,3 +177,19 @@ class Task:
         if self.epilogue.bias:
             sums += self.bias.reshape(-1, *[1] * len(case.size))
         return self.stored(result, sums)
+
+
+def run_python(code, *arguments, **environment):
+    """In a new process. Returns what it prints."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    done = subprocess.run(
+        command, env={**os.environ, **environment}, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def native_recipes(problem, cpu):
+    plans = [ALGORITHMS[name].plan(problem, Target("cpu", True, native=cpu)) for name in NATIVE]
+    assert [plan.backend for plan in plans[:2]] == ["native"] * 2
+    return [plan.recipe for plan in plans if isinstance(plan, Plan)]

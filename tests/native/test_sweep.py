@@ -1,70 +1,18 @@
-"""Every native algorithm against the oracle, on seeded layers, beside unreadable pages.
+"""Every native algorithm against the oracle, on seeded layers, beside unreadable pages."""
 
-JCONV_SWEEP=first:end chooses other seeds.
-"""
-
-import os
 from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import Case, normal
-from harness import Task, cpu_with, needs_native
+from cases import assert_close, integers, normal
+from harness import NATIVE, Task, cpu_with, native_recipes, needs_native, run_program
+from layers import SEEDS, random_layer, with_random_tile
 
 from jconv._src.core.epilogue import Epilogue
-from jconv._src.core.geometry import round_up
 
 pytestmark = needs_native
-SEEDS = range(*map(int, os.environ.get("JCONV_SWEEP", "0:90").split(":")))
-NATIVE = ("blocked", "planar", "depthwise", "winograd")
 TOLERANCES = {np.float32: 1e-5, np.float64: 1e-13, np.float16: 2**-10, jnp.bfloat16: 2**-7}
-
-
-def random_axis(rng, rank):
-    while True:
-        size, kernel = rng.integers(1, (90, 22, 9)[rank - 1]), rng.integers(1, (12, 6, 4)[rank - 1])
-        stride, dilation = rng.choice([1, 1, 1, 1, 2, 2, 3, 5]), rng.choice([1, 1, 1, 1, 2, 7])
-        before, after = rng.integers(-2, 6, 2) if rng.random() < 0.5 else [kernel // 2] * 2
-        if rng.random() < 0.15:
-            kernel, before, after = 1, 0, 0
-        slack = size + before + after - dilation * (kernel - 1) - 1
-        if slack >= 0:
-            return [
-                int(n) for n in (size, slack // stride + 1, kernel, stride, dilation, before, after)
-            ]
-
-
-def random_layer(rng):
-    rank = int(rng.integers(1, 4))
-    axes = [random_axis(rng, rank) for _ in range(rank)]
-    size, grid, kernel, stride, dilation, *padding = zip(*axes, strict=True)
-    groups, (inputs, outputs) = 1, rng.choice([1, 2, 3, 5, 8, 16, 20, 33, 70], 2)
-    if (kind := rng.random()) < 0.25:
-        groups, inputs, outputs = rng.choice([1, 3, 16, 21, 40]), 1, 1
-    elif kind < 0.5:
-        groups, (inputs, outputs) = rng.choice([2, 3, 5]), rng.choice([1, 2, 4, 7, 18], 2)
-    batch, groups = rng.integers(1, 4), int(groups)
-    padding = tuple(zip(*padding, strict=True))
-    return Case(
-        x=normal(rng, batch, groups * inputs, *size),
-        w=normal(rng, groups * outputs, inputs, *kernel),
-        y=normal(rng, batch, groups * outputs, *grid),
-        options={"stride": stride, "dilation": dilation, "padding": padding, "groups": groups},
-        output_padding=(),
-        channels_last=bool(rng.integers(2)),
-        weight_layout=str(rng.choice(["OIK", "KIO", "OKI", "IOK", "KOI", "IKO"])),
-    )
-
-
-def with_random_tile(rng, recipe):
-    """Small layers would be one task each, so cut them as large ones are."""
-    schedule = recipe.schedule
-    sizes = zip(schedule.tile, schedule.form.units, strict=True)
-    tile = tuple(
-        min(n, round_up(-(-n // int(rng.choice([1, 1, 2, 3]))), unit)) for n, unit in sizes
-    )
-    return replace(recipe, schedule=type(schedule)(schedule.form, tile))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -90,3 +38,25 @@ def test_random_layers(seed):
                     np.testing.assert_allclose(
                         actual, expected, 0, TOLERANCES[dtype] * scale, err_msg=f"{name} {op}"
                     )
+
+
+@pytest.mark.parametrize("seed", SEEDS[::5])
+def test_float_data_with_8_bit_weights(seed):
+    rng = np.random.default_rng(seed)
+    case, cpu = random_layer(rng), cpu_with((4, 8, 16)[seed % 3])
+    steps = integers(rng, case.w.shape, ("int8", "uint8")[seed % 2])
+    groups, ones = case.options["groups"], [1] * len(case.size)
+    for op, shape in [("conv", (len(steps) // groups, 1)), ("data_grad", (1, steps.shape[1]))]:
+        zero, scale = (rng.integers(1, 9, (groups, *shape, *ones)).astype("f") for _ in range(2))
+        case.w = ((steps.reshape(groups, -1, *steps.shape[1:]) - zero) * scale).reshape(steps.shape)
+        task = Task(case, op)
+        dtypes = np.dtype("f"), steps.dtype
+        problem = replace(task.problem, operand_dtypes=dtypes, epilogue=Epilogue(dequantizes=True))
+        data = task.stored("x", case.x if op == "conv" else case.y)
+        operands = data, task.stored("w", steps), zero.ravel(), scale.ravel()
+        for recipe in native_recipes(problem, cpu):
+            program = with_random_tile(rng, recipe).program()
+            for at_end in (False, True):
+                assert_close(
+                    run_program(program, problem.shapes[2], "f", operands, at_end), task.expected()
+                )

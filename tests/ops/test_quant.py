@@ -15,7 +15,8 @@ from plans import plans_of
 
 import jconv
 from jconv import quant
-from jconv._src import compat
+from jconv._src.backends.native.runtime import host
+from jconv._src.core.target import Cpu
 from jconv.quant import FixedPoint, QArray
 
 every_rounding = pytest.mark.parametrize("rounding", ["onnx", "glow", "tflite"])
@@ -91,13 +92,13 @@ def test_wide_channels_last_layers_stay_in_8_bits(rng, algorithm, channels, made
     compiled = jax.jit(sums).lower(x, w).compile()
     expected = oracle.conv(x.astype(int) - 7, w.astype(int), (1, 1), [(padding,) * 2] * 2, (1, 1))
     assert_array_equal(compiled(x, w), to_layout(expected, True))
+    if algorithm is None:
+        expected = "blocked" if isinstance(host.describe(), Cpu) else "matmul"
+        assert plans_of(sums, x, w)[0][1].algorithm == expected
+        return
     text = compiled.as_text()
     images = re.findall(r" convolution\((%[\w.]+)", text)
-    # The automatic choice takes lax only where XLA has an int8 kernel for it.
-    by_lax = algorithm == "lax" or (compat.NEW_XLA and padding <= 1)
-    assert plans_of(sums, x, w)[0][1].algorithm == ("lax" if by_lax else "matmul")
-    assert images or not by_lax
-    assert all(f"{image} = s8[" in text for image in images)
+    assert images and all(f"{image} = s8[" in text for image in images)
 
 
 def test_depthwise_transposed_parameters_on_the_input_axis():

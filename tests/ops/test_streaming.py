@@ -1,5 +1,7 @@
 """The causal ops: any chunking gives the offline result, and that is the oracle's."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -217,7 +219,7 @@ def test_state_never_changes_the_dtype(update, state_dtype):
         ("causal_conv1d_update", {"padding_mode": "reflect"}, r"'zeros' or 'replicate'"),
         ("causal_conv1d_update", {"padding_mode": "edge", "x": signal()}, r"cannot be empty"),
         ("causal_conv1d_update", {"lengths": [5]}, r"lengths=\[5\] must lie from 0 to .* 4"),
-        ("causal_conv1d_update", {"lengths": [1], "stride": 2}, r"lengths needs stride 1"),
+        ("causal_conv1d_update", {"lengths": [1], "stride": 2}, r"must be multiples of stride=2"),
         ("causal_conv1d_update", {"state_segment_id": [0]}, r"without segment_ids"),
         ("causal_conv1d", {"padding_mode": "circular"}, r"have not come yet"),
         ("causal_conv1d", {"segment_ids": [0, 0, 0, 0]}, r"shape \(4,\).* needs \(1, 4\)"),
@@ -233,3 +235,80 @@ def test_errors(function, options, message):
     )
     with pytest.raises(ValueError, match=f"^jconv.{function}: .*{message}"):
         getattr(jconv, function)(**arguments | options)
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(
+    ("taps", "stride", "dilation"), [(4, 2, 1), (7, 3, 1), (3, 2, 3), (2, 4, 1), (3, 1, 2)]
+)
+@pytest.mark.parametrize(
+    "update", [jconv.causal_conv1d_update, jconv.causal_conv_transpose1d_update]
+)
+def test_lengths_leave_each_rows_own_state(rng, update, taps, stride, dilation, last):
+    x, w = normal(rng, 4, 3, 4 * stride), normal(rng, 3, 3, taps)
+    step = partial(update, weight=w, stride=stride, dilation=dilation, channels_last=last)
+    _, state = step(to_layout(normal(rng, *x.shape), last), None)
+    lengths = np.array([0, 1, 3, 4]) * (stride if update is jconv.causal_conv1d_update else 1)
+    for before in (state, None):
+        y, after = step(to_layout(x, last), before, lengths=lengths)
+        assert_close(y, step(to_layout(x, last), before)[0])
+        for row, length in enumerate(lengths):
+            own = None if before is None else before[row : row + 1]
+            np.testing.assert_allclose(
+                after[row],
+                step(to_layout(x[row : row + 1, :, :length], last), own)[1][0],
+                atol=1e-5,
+            )
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("weight", [(1024, 31), (1024, 1024, 3)])
+@pytest.mark.parametrize("update", [False, True])
+def test_segments_take_less_memory_than_the_input(weight, last, update):
+    def run(x, w, ids):
+        op = partial(jconv.causal_conv1d_update, state=None) if update else jconv.causal_conv1d
+        return op(x, weight=w, segment_ids=ids, channels_last=last, activation="silu")
+
+    shapes = [
+        ((4, 8192, 1024) if last else (4, 1024, 8192), "f4"),
+        (weight, "f4"),
+        ((4, 8192), "i4"),
+    ]
+    memory = (
+        jax.jit(run).lower(*(jax.ShapeDtypeStruct(*s) for s in shapes)).compile().memory_analysis()
+    )
+    assert memory.temp_size_in_bytes < 4 * 4 * 8192 * 1024
+
+
+@pytest.mark.parametrize("activation", ["relu", jnp.sin])
+def test_segments_in_blocks(rng, monkeypatch, activation):
+    x, w, ids = normal(rng, 2, 3, 41), normal(rng, 2, 3, 3), np.sort(rng.integers(-1, 4, (2, 41)))
+
+    def step(x, w):
+        y, pullback = jax.vjp(
+            partial(jconv.causal_conv1d, dilation=2, segment_ids=ids, activation=activation), x, w
+        )
+        return y, *pullback(y)
+
+    whole = step(x, w)
+    monkeypatch.setattr("jconv._src.ops.segments.BLOCK_BYTES", 250)
+    jax.clear_caches()
+    assert "scan" in str(jax.make_jaxpr(step)(x, w))
+    assert_close(step(x, w), whole)
+    jax.clear_caches()
+
+
+def test_an_empty_chunk_gives_a_whole_models_first_state(rng):
+    x, down, up = normal(rng, 2, 3, 24), normal(rng, 5, 3, 4), normal(rng, 5, 3, 5)
+
+    def model(states, chunk):
+        hidden, first = jconv.causal_conv1d_update(
+            chunk, states[0], down, stride=2, activation="relu"
+        )
+        y, second = jconv.causal_conv_transpose1d_update(hidden, states[1], up, stride=2)
+        return (first, second), y
+
+    start, _ = model((None, None), x[..., :0])
+    _, chunks = jax.lax.scan(model, start, np.stack(np.split(x, 6, -1)))
+    hidden = jconv.causal_conv1d(x, down, stride=2, activation="relu")
+    assert_close(np.concatenate(chunks, -1), jconv.causal_conv_transpose1d(hidden, up, stride=2))

@@ -16,7 +16,9 @@ from jax.sharding import AxisType, NamedSharding
 
 import jconv
 from jconv import quant
+from jconv._src.backends.native.runtime import host
 from jconv._src.backends.xla import matmul
+from jconv._src.core.target import Cpu
 
 
 def quantized(op):
@@ -44,7 +46,7 @@ OPS = {
     "lax": lambda x, w: jconv.conv_transpose(x, w, stride=2, padding="same", algorithm="lax"),
     "winograd": lambda x, w: jconv.conv(x, w, padding=1, algorithm="winograd"),
     "phases": lambda x, w: jconv.conv(x, w, stride=2, padding=1, algorithm="winograd"),
-    "joined rows": lambda x, w: jconv.conv(
+    "depthwise image": lambda x, w: jconv.conv(
         x.reshape(-1, 4, 2, 4), w[:, None, :3], padding=1, groups=4
     ),
     "transposed": lambda x, w: jconv.conv_transpose(
@@ -94,6 +96,8 @@ def test_sharded_batch_needs_no_all_gather(operands, name):
         results, text = run_sharded(training(op), kind, P("d"), operands)
         assert_close(results, expected)
         assert "all-gather" not in text and not results[0].sharding.is_fully_replicated
+        if name in ("winograd", "transposed", "depthwise") and isinstance(host.describe(), Cpu):
+            assert text.count('custom_call_target="jconv_native') == 3
 
 
 @pytest.mark.parametrize("name", ["matmul", "transposed", "depthwise", "patches", "int8"])
@@ -105,8 +109,8 @@ def test_sharded_channels_and_space(operands, name, spec):
 
 
 def test_tiles_keep_the_batch_sharded(rng):
-    operands = normal(rng, 2, 16, 64, 64), normal(rng, 16, 16, 5, 5) / 20
-    assert 25 * operands[0].nbytes > 2 * matmul.WINDOW_TILE_BYTES
+    operands = normal(rng, 2, 16, 112, 112), normal(rng, 16, 16, 5, 5) / 20
+    assert 25 * operands[0].nbytes > 2 * matmul.TILE_BYTES
     step = training(lambda x, w: jconv.conv(x, w, padding=2, algorithm="matmul"))
     results, text = run_sharded(step, AxisType.Auto, P("d"), operands)
     assert_close(results, jax.jit(step)(*operands))

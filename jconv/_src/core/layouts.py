@@ -72,3 +72,12 @@ def mirror_weight(w: Array, groups: int) -> Array:
 def per_channel(g: Geometry, values: Array) -> Array:
     """Shape one value, or one per channel, to broadcast against data."""
     return values.reshape(g.shape(1, values.size, (1,) * g.rank))
+
+
+def along_weight(values: Array, order: str, ndim: int, groups: int, made: str) -> Array:
+    """Shape one value per output channel to broadcast against a weight whose groups are split off.
+
+    `made` is the letter of the output channels within a group.
+    """
+    values = values.reshape(groups, -1, *[1] * (ndim - 1))
+    return permute(values, "GOIK" if made == "O" else "GIOK", order.replace("O", "GO"))

@@ -29,7 +29,7 @@ class Plan:
     backend: str
     recipe: WholeRecipe
     reason: str = ""  # Why it was chosen, in one line.
-    cost: float = inf  # Estimated cycles. Infinite for a plan that only a name or a rule chooses.
+    cost: float = inf  # Comparable within a back end. Infinite for a plan that must be named.
 
 
 class Algorithm(Protocol):

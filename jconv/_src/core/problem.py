@@ -5,16 +5,15 @@ the weight `w`. Each op makes one from the other two: the convolution makes y, i
 makes x, and its weight gradient makes w. A transposed convolution is a data gradient.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jconv._src.core.dtypes import accumulation_dtype
-from jconv._src.core.epilogue import Epilogue
 from jconv._src.core.geometry import Geometry, Ints
 from jconv._src.core.layouts import permuted_shape
 
@@ -38,7 +37,7 @@ class Problem:
     precision: Precision
     causal: bool  # No result may depend on a later sample, not even by rounding.
     weight_order: str  # Of O (y channels), I (x channels per group) and K (the kernel).
-    epilogue: Epilogue
+    epilogue: Any  # An Epilogue, or for quantized operands a Requantization.
 
     @property
     def x_shape(self) -> Ints:
@@ -76,41 +75,12 @@ class Problem:
         return nominal(self.batch) * prod(self.geometry.grid)
 
     @property
-    def summed_channels(self) -> int:
-        """The channels per group that a convolution or a data gradient sums over."""
-        return self.y_channels if self.op == "data_grad" else self.x_channels
-
-    @property
-    def taps_first(self) -> bool:
-        return self.weight_order.startswith("K")
-
-    @property
     def weight_size(self) -> int:
         return prod(self.w_shape)
 
     @property
-    def data_size(self) -> int:
-        """The number of values in x and y together."""
-        return nominal(self.batch) * (prod(self.x_shape[1:]) + prod(self.y_shape[1:]))
-
-    @property
-    def window_bytes(self) -> int:
-        g = self.geometry
-        return g.groups * self.x_channels * g.taps * self.dtype.itemsize
-
-    @property
-    def overlapping(self) -> bool:
-        """Whether the windows hold more values than the image."""
-        return self.geometry.taps > prod(self.geometry.stride)
-
-    @property
-    def weight_outweighs_windows(self) -> bool:
-        """Whether there are so few windows that reordering them beats reordering the weight."""
-        return self.positions < 2 * self.y_channels
-
-    @property
-    def weight_dwarfs_data(self) -> bool:
-        return self.weight_size > 4 * self.data_size
+    def window_values(self) -> int:
+        return self.geometry.groups * self.x_channels * self.geometry.taps
 
     @property
     def sum_dtype(self) -> np.dtype:
@@ -125,26 +95,6 @@ class Problem:
     def is_strict(self) -> bool:
         """Whether the caller rules out extra rounding, and any spreading of an inf or NaN."""
         return lax.Precision.HIGHEST in (self.precision or ())
-
-    def with_layout(self, channels_last: bool) -> Self:
-        return replace(self, geometry=replace(self.geometry, channels_last=channels_last))
-
-    def in_other_layout(self) -> Self:
-        return self.with_layout(not self.geometry.channels_last)
-
-    def with_groups(self, groups: int) -> Self:
-        return replace(self, geometry=replace(self.geometry, groups=groups))
-
-    def mirrored(self) -> Self:
-        """The same sums with x and y swapped and the weight mirrored. Needs stride 1."""
-        swapped: dict[Op, Op] = {"conv": "data_grad", "data_grad": "conv"}
-        return replace(
-            self,
-            op=swapped.get(self.op, self.op),
-            geometry=self.geometry.mirrored(),
-            x_channels=self.y_channels,
-            y_channels=self.x_channels,
-        )
 
 
 def nominal(batch: Any) -> int:

@@ -9,6 +9,7 @@ class Cpu:
     registers: int  # Vector registers.
     cache_bytes: int  # One core's second-level cache.
     threads: int
+    has_vnni: bool = False  # An instruction that multiplies and adds integers.
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,19 @@
-"""What the streaming ops share: their arguments, and taps that stop at segment boundaries."""
+"""What the streaming ops share: their arguments."""
 
 from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from jconv._src.arguments.entry import concrete
 from jconv._src.arguments.operands import as_array, channel_count, default_layout, weight_array
 from jconv._src.arguments.windows import read_window
 from jconv._src.core.geometry import Geometry, Ints
-from jconv._src.core.layouts import permute, split_axis
 from jconv._src.errors import BadShapeError, BadTypeError, BadValueError
-from jconv._src.ops.layer import Finishing, Layer
-from jconv._src.primitives import copies
+from jconv._src.ops.finishing import Finishing
+from jconv._src.ops.layer import Layer
 
 
 class Stream:
@@ -72,42 +72,22 @@ class Stream:
             raise BadValueError(
                 f"{name} has shape {value.shape}, but x {self.x.shape} needs {shape}."
             )
-        if self.stride != 1 or self.layer.mode != "zeros":
-            raise BadValueError(
-                f"{name} needs stride 1 and padding_mode 'zeros', not stride {self.stride} and "
-                f"{self.layer.mode!r}."
-            )
+        if self.layer.mode != "zeros":
+            raise BadValueError(f"{name} needs padding_mode 'zeros', not {self.layer.mode!r}.")
+        if self.stride != 1 and name != "lengths":
+            raise BadValueError(f"{name} needs stride 1, not stride {self.stride}.")
         return value
 
-    def segment_sums(self, g: Geometry, samples: Array, runs: Array) -> Array:
-        """Convolve, leaving out each tap whose run differs from that of the window's last tap."""
-
-        def taps(array: Array) -> Array:
-            call = copies.CopyCall(geometry=g, dtype=array.dtype, name=None)
-            columns = copies.unfold(call, array)
-            columns = split_axis(columns, g.channel_axis, array.shape[g.channel_axis])
-            return permute(columns, "NLCT", "NTLC") if g.channels_last else columns
-
-        tap_runs = taps(self.per_sample(runs))
-        current = lax.slice_in_dim(tap_runs, g.taps - 1, g.taps, axis=self.axis)
-        # Select rather than multiply, so that a NaN stays in its own segment.
-        columns = jnp.where(tap_runs == current, taps(samples), 0)
-        # The taps are now a spatial axis of their own, which the kernel spans exactly.
-        ones, unpadded = (1, 1), ((0, 0), (0, 0))
-        plane = replace(
-            g,
-            size=(g.taps, *g.grid),
-            grid=(1, *g.grid),
-            kernel=(g.taps, 1),
-            stride=ones,
-            dilation=ones,
-            padding=unpadded,
-        )
-        w = jnp.expand_dims(self.w, self.layer.weight_layout.index("K") + 1)
-        return self.finishing.sums(self.layer, plane, columns, w).squeeze(self.axis)
+    def read_lengths(self, lengths: Any) -> Array:
+        lengths = self.read_integers("lengths", lengths, (self.batch,))
+        return jnp.clip(lengths.astype(np.int32), 0, self.length)
 
 
-def number_runs(segment_ids: Array, first_id: Array) -> Array:
-    """Count the changes of id since `first_id`, so that a reused id is a new run."""
-    ids = jnp.concatenate([first_id.astype(segment_ids.dtype), segment_ids], axis=1)
-    return jnp.cumsum(ids[:, 1:] != ids[:, :-1], axis=1, dtype=np.int32)
+def check_lengths(given: dict[str, Any]) -> None:
+    lengths, shape = concrete(given.get("lengths")), getattr(given.get("x"), "shape", ())
+    if lengths is not None and len(shape) == 3:
+        limit = shape[1 if given.get("channels_last") else 2]
+        if np.any((lengths < 0) | (lengths > limit)):
+            raise BadValueError(
+                f"lengths={lengths} must lie from 0 to the chunk's length, {limit}."
+            )

@@ -14,7 +14,8 @@ from jconv._src.arguments.qarray import QArray
 from jconv._src.arguments.windows import Int, Padding, PerAxis, Placement, sliding, stamping
 from jconv._src.core.activations import Activation
 from jconv._src.errors import BadValueError, names_errors
-from jconv._src.ops.layer import Finishing, Layer
+from jconv._src.ops.finishing import Finishing
+from jconv._src.ops.layer import Layer
 
 P = ParamSpec("P")
 

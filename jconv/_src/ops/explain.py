@@ -101,7 +101,7 @@ def _record(op: Any, call: Call, types: list[Any]) -> Record:
         record = Record(op, shapes, prod(shapes[0]) if adds else 0, "add" if adds else "copy")
         return record.because("it has one form")
     here = replace(call, target=default_target())
-    op = call.forward_op if op == "layer" else op
+    op = call.forward_op if op in ("layer", "quantized") else op
     problem = here.problem(op, *types[:2])
     plan = here.plan(problem)
     suffix = {call.forward_op: "", "weight_grad": "_grad_weight"}.get(op, "_grad_input")

@@ -4,24 +4,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jconv._src import options
-from jconv._src.arguments.activations import AwaitingActivation, activate_later, read_activation
 from jconv._src.arguments.operands import (
     as_array,
     channel_count,
-    check_bias_shape,
     default_layout,
     flatten_batch,
     layout_hint,
     read_layout,
     read_precision,
     read_weight,
-    result_dtype,
     spatial_size,
 )
+from jconv._src.arguments.qarray import QArray
 from jconv._src.arguments.windows import (
     Placement,
     check_mode_has_cells,
@@ -30,11 +29,10 @@ from jconv._src.arguments.windows import (
     read_mode,
     read_name,
 )
-from jconv._src.core.activations import Activation, as_function
-from jconv._src.core.dtypes import accumulation_dtype, common_dtype
-from jconv._src.core.epilogue import Epilogue
+from jconv._src.core.dtypes import accumulation_dtype
+from jconv._src.core.epilogue import NO_EPILOGUE, Epilogue
 from jconv._src.core.geometry import Geometry, Ints
-from jconv._src.core.layouts import per_channel, permuted_shape, swap_letters
+from jconv._src.core.layouts import axes_of, permuted_shape, swap_letters
 from jconv._src.core.problem import Op
 from jconv._src.errors import BadShapeError, BadValueError
 from jconv._src.options import Options
@@ -137,7 +135,9 @@ class Layer:
                 f"{expected} {'input' if is_input else 'output'} channels. Make them agree."
             )
 
-    def _call(self, op: Op, g: Geometry, a: Array, b: Array, dtype: np.dtype) -> ConvCall:
+    def call(
+        self, op: Op, g: Geometry, a: Array, b: Array, dtype: np.dtype, epilogue: Any = NO_EPILOGUE
+    ) -> ConvCall:
         before, after = g.padding[0]
         call = ConvCall(
             geometry=replace(inside_mode(g, self.mode), groups=self.groups),
@@ -149,12 +149,13 @@ class Layer:
             causal=self.causal or (before <= 0 < after if self.transposed else after <= 0 < before),
             weight_order=self.weight_order,
             options=self.options,
+            epilogue=epilogue,
         )
         if self.algorithm is not None:  # A refusal should come now, not when lowering.
             choose(call.problem(op, a, b), unlowered_target(), self.algorithm, self.options)
         return call
 
-    def _padded(self, op: Op, g: Geometry, a: Array) -> Array:
+    def padded(self, op: Op, g: Geometry, a: Array) -> Array:
         check_mode_has_cells(g, self.mode)
         return a if op == "data_grad" else apply_mode(g, a, self.mode)
 
@@ -163,10 +164,10 @@ class Layer:
 
     def run(self, op: Op, g: Geometry, a: Array, b: Array, dtype: np.dtype) -> Array:
         """Run one of the three ops, with the padding mode applied to the image."""
-        a = self._padded(op, g, a)
+        a = self.padded(op, g, a)
         if not self.adds_borders(op):
-            return OPS[op](self._call(op, g, a, b, dtype), a, b)
-        result = OPS[op](self._call(op, g, a, b, accumulation_dtype(dtype)), a, b)
+            return OPS[op](self.call(op, g, a, b, dtype), a, b)
+        result = OPS[op](self.call(op, g, a, b, accumulation_dtype(dtype)), a, b)
         return undo_mode(g, result, self.mode).astype(dtype)
 
     @property
@@ -180,67 +181,24 @@ class Layer:
         self, g: Geometry, x: Array, w: Array, dtype: np.dtype, epilogue: Epilogue, *extras: Array
     ) -> Array:
         """The forward op with an epilogue, for a layer that adds no borders afterwards."""
-        x = self._padded(self.forward_op, g, x)
-        call = replace(self._call(self.forward_op, g, x, w, dtype), epilogue=epilogue)
+        x = self.padded(self.forward_op, g, x)
+        call = self.call(self.forward_op, g, x, w, dtype, epilogue)
         return layers.layer(call, x, w, *extras)
+
+    def per_output_channel(self, weight: QArray) -> list[Array] | None:
+        """Its scale and zero point, each a scalar or one per output channel, if they are so."""
+        parameters = [weight.scale, weight.zero_point]
+        if weight.axis is None or not weight.is_per_channel:
+            return parameters
+        axes, axis = axes_of(self.weight_layout, weight.ndim), weight.axis % weight.ndim
+        if axis in axes["O"]:
+            copies = self.groups if self.transposed else 1
+            return [jnp.tile(p, copies) if p.ndim else p for p in parameters]
+        inputs, outputs, *_ = self.weight_shape(weight.values)
+        if axis in axes["I"] and self.transposed and inputs == self.groups:
+            return [jnp.repeat(p, outputs) if p.ndim else p for p in parameters]
+        return None
 
     def output_channels(self, w: Array) -> int:
         first, second, *_ = self.weight_shape(w)
         return second * self.groups if self.transposed else first
-
-
-class Finishing:
-    """The dtypes of a float convolution, and the bias and activation that follow its sums."""
-
-    def __init__(
-        self, x: Any, weight: Any, bias: Any, activation: Activation, out_dtype: Any
-    ) -> None:
-        self.operand_dtype, self.dtype = result_dtype(out_dtype, x=x, weight=weight, bias=bias)
-        self.bias = bias
-        self.activation = read_activation(activation, self.operand_dtype)
-        self.sum_dtype = accumulation_dtype(common_dtype(self.operand_dtype, self.dtype))
-
-    def sums(self, layer: Layer, g: Geometry, x: Array, w: Array) -> Array:
-        """The layer's sums, unrounded."""
-        x, w = x.astype(self.operand_dtype), w.astype(self.operand_dtype)
-        return layer.forward(g, x, w, self.sum_dtype)
-
-    def result(
-        self,
-        layer: Layer,
-        g: Geometry,
-        x: Array,
-        w: Array,
-        restore_batch: Callable[[Array], Array] = lambda y: y,
-    ) -> Any:
-        """`finish` of `sums`, with as much as possible in one primitive."""
-        if layer.adds_borders(layer.forward_op):
-            return self.finish(g, self.sums(layer, g, x, w), restore_batch)
-        extras = []
-        if self.bias is not None:
-            check_bias_shape(self.bias.shape, layer.output_channels(w))
-            extras.append(self.bias.reshape(-1).astype(self.sum_dtype))
-        waits = self.activation is activate_later
-        epilogue = Epilogue(bias=bool(extras), activation=None if waits else self.activation)
-        x, w = x.astype(self.operand_dtype), w.astype(self.operand_dtype)
-        y = restore_batch(
-            layer.fused(g, x, w, self.sum_dtype if waits else self.dtype, epilogue, *extras)
-        )
-        return AwaitingActivation(y, None, self.dtype) if waits else y
-
-    def finish(
-        self,
-        g: Geometry,
-        sums: Array,
-        restore_batch: Callable[[Array], Array] = lambda y: y,
-        keep: Array | None = None,
-    ) -> Any:
-        if self.bias is not None:
-            check_bias_shape(self.bias.shape, sums.shape[g.channel_axis])
-            sums = sums + per_channel(g, self.bias).astype(sums.dtype)
-        result = AwaitingActivation(restore_batch(sums), keep, self.dtype)
-        return (
-            result
-            if self.activation is activate_later
-            else result.finish(as_function(self.activation))
-        )

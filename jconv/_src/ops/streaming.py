@@ -16,8 +16,10 @@ from jconv._src.arguments.windows import Int, PerAxis, read_name
 from jconv._src.core.activations import Activation
 from jconv._src.core.geometry import ceil_div, with_item
 from jconv._src.errors import BadValueError
-from jconv._src.ops.causal import Stream, number_runs
-from jconv._src.ops.layer import Finishing, Layer
+from jconv._src.ops.causal import Stream, check_lengths
+from jconv._src.ops.finishing import Finishing
+from jconv._src.ops.layer import Layer
+from jconv._src.ops.segments import number_runs, segmented
 
 
 @public_op("x", "weight", "bias", "segment_ids")
@@ -61,7 +63,7 @@ def causal_conv1d(
         activation: A name, `Clip`, `LeakyRelu` or any function, applied after the bias.
         channels_last: Whether the channel axis of the data and of the result comes last.
         weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
-        precision: As in `jax.lax`. "highest" also rules out Winograd's algorithm.
+        precision: As in `jax.lax`.
         out_dtype: The result's dtype; by default what the arrays promote to.
         algorithm: None chooses. A name runs that algorithm, or raises and says why it cannot.
 
@@ -87,18 +89,16 @@ def causal_conv1d(
     if segment_ids is None:
         return finishing.result(stream.layer, g, stream.x, stream.w)
     ids = stream.read_integers("segment_ids", segment_ids, (stream.batch, stream.length))
-    sums = stream.segment_sums(g, stream.x, number_runs(ids, ids[:, :1]))
-    return finishing.finish(g, sums, keep=stream.per_sample(ids >= 0))
+    runs = jnp.pad(number_runs(ids, ids[:, :1]), [(0, 0), (stream.span - 1, 0)])
+    return segmented(stream, _past(stream, None, stream.span - 1), runs, ids >= 0)
 
 
 def _check_lengths(given: dict[str, Any]) -> None:
-    lengths, shape = concrete(given.get("lengths")), getattr(given.get("x"), "shape", ())
-    if lengths is not None and len(shape) == 3:
-        limit = shape[1 if given.get("channels_last") else 2]
-        if np.any((lengths < 0) | (lengths > limit)):
-            raise BadValueError(
-                f"lengths={lengths} must lie from 0 to the chunk's length, {limit}."
-            )
+    check_lengths(given)
+    lengths, stride = concrete(given.get("lengths")), concrete(given.get("stride", 1))
+    is_plain = stride is not None and stride.size == 1 and stride.dtype.kind in "iu" and stride > 0
+    if lengths is not None and is_plain and np.any(lengths % stride):
+        raise BadValueError(f"lengths={lengths} must be multiples of stride={stride}.")
 
 
 @public_op(
@@ -150,7 +150,8 @@ def causal_conv1d_update(
         stride: The step between windows.
         dilation: The step between taps.
         groups: The number of independent blocks of channels.
-        lengths: `(N,)`. Only so many leading samples of each row enter the new state.
+        lengths: `(N,)`. Only so many leading samples of each row enter the new state. Each is a
+            multiple of the stride.
         state_segment_id: `(N,)`. The segment that `state` belongs to; by default the chunk's first.
         align: As in `causal_conv1d`.
         segment_ids: `(N, L)`, as in `causal_conv1d`.
@@ -158,7 +159,7 @@ def causal_conv1d_update(
         activation: A name, `Clip`, `LeakyRelu` or any function, applied after the bias.
         channels_last: Whether the channel axis of the data and of the result comes last.
         weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
-        precision: As in `jax.lax`. "highest" also rules out Winograd's algorithm.
+        precision: As in `jax.lax`.
         out_dtype: The result's dtype; by default what the arrays promote to.
         algorithm: None chooses. A name runs that algorithm, or raises and says why it cannot.
 
@@ -187,13 +188,12 @@ def causal_conv1d_update(
         )
     if state_segment_id is not None and segment_ids is None:
         raise BadValueError("state_segment_id says nothing without segment_ids; pass both.")
-    samples = lax.concatenate([_past(stream, state, history), stream.x], axis)
+    past = _past(stream, state, history)
+    samples = lax.concatenate([past, stream.x], axis)
     g = stream.geometry(history + length, length // stream.stride, 0, 0)
     end = None  # For each row, how many samples of the chunk the state moves past.
     if lengths is not None:
-        end = jnp.clip(
-            stream.read_integers("lengths", lengths, (batch,)).astype(np.int32), 0, length
-        )
+        end = stream.read_lengths(lengths) // stream.stride * stream.stride
 
     if segment_ids is None:
         unpadded = replace(stream.layer, mode="zeros")
@@ -207,7 +207,7 @@ def causal_conv1d_update(
     if state_segment_id is not None:
         first = stream.read_integers("state_segment_id", state_segment_id, (batch,))[:, None]
     runs = jnp.pad(number_runs(ids, first), [(0, 0), (history, 0)])
-    y = finishing.finish(g, stream.segment_sums(g, samples, runs), keep=stream.per_sample(ids >= 0))
+    y = segmented(stream, past, runs, ids >= 0)
     counts = jnp.arange(1, length + 1, dtype=np.int32)[None]
     real = ids >= 0 if end is None else (ids >= 0) & (counts <= end[:, None])
     cells = _cells(jnp.where(real, counts, 0).max(axis=1, initial=0), history)

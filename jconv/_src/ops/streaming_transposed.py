@@ -1,5 +1,7 @@
 """Causal 1-D transposed convolution, offline and a chunk at a time."""
 
+import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
@@ -9,10 +11,11 @@ from jconv._src.arguments.qarray import QArray
 from jconv._src.arguments.windows import Int, PerAxis
 from jconv._src.backends.xla.arrays import zero_pad
 from jconv._src.core.activations import Activation
-from jconv._src.core.geometry import Geometry
+from jconv._src.core.geometry import Geometry, ceil_div
 from jconv._src.errors import BadValueError
-from jconv._src.ops.causal import Stream
-from jconv._src.ops.layer import Finishing, Layer
+from jconv._src.ops.causal import Stream, check_lengths
+from jconv._src.ops.finishing import Finishing
+from jconv._src.ops.layer import Layer
 
 
 @public_op("x", "weight", "bias")
@@ -50,7 +53,7 @@ def causal_conv_transpose1d(
         activation: A name, `Clip`, `LeakyRelu` or any function, applied after the bias.
         channels_last: Whether the channel axis of the data and of the result comes last.
         weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
-        precision: As in `jax.lax`. "highest" also rules out Winograd's algorithm.
+        precision: As in `jax.lax`.
         out_dtype: The result's dtype; by default what the arrays promote to.
         algorithm: None chooses. A name runs that algorithm, or raises and says why it cannot.
 
@@ -74,7 +77,7 @@ def causal_conv_transpose1d(
     return finishing.result(stream.layer, g, stream.x, stream.w)
 
 
-@public_op("x", "state", "weight", "bias")
+@public_op("x", "state", "weight", "bias", "lengths", check=check_lengths)
 def causal_conv_transpose1d_update(
     x: ArrayLike,
     state: ArrayLike | None,
@@ -91,6 +94,7 @@ def causal_conv_transpose1d_update(
     precision: PrecisionLike = None,
     out_dtype: DTypeLike | None = None,
     algorithm: str | None = None,
+    lengths: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
     """`causal_conv_transpose1d` on one chunk of a stream. Returns the output and the next state.
 
@@ -116,9 +120,10 @@ def causal_conv_transpose1d_update(
         activation: A name, `Clip`, `LeakyRelu` or any function, applied after the bias.
         channels_last: Whether the channel axis of the data and of the result comes last.
         weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
-        precision: As in `jax.lax`. "highest" also rules out Winograd's algorithm.
+        precision: As in `jax.lax`.
         out_dtype: The result's dtype; by default what the arrays promote to.
         algorithm: None chooses. A name runs that algorithm, or raises and says why it cannot.
+        lengths: `(N,)`. Only so many leading samples of each row enter the new state.
 
     Returns:
         `(N, C_out, L * stride)`, and the next state.
@@ -139,11 +144,32 @@ def causal_conv_transpose1d_update(
     tail, done = max(stream.span - stream.stride, 0), stream.length * stream.stride
     g = _geometry(stream, tail)
     sums = finishing.sums(stream.layer, g, stream.x, stream.w)
+    carried = None
     if state is not None:
         carried = stream.read_state(state, sums.shape[g.channel_axis], tail, sums.dtype)
         sums = sums + zero_pad(carried, stream.axis, [(0, done)])
     finished, unfinished = lax.split(sums, (done, tail), stream.axis)
+    if lengths is not None:
+        unfinished = _state_after(stream, stream.read_lengths(lengths), carried, unfinished)
     return finishing.finish(g, finished), unfinished
+
+
+def _state_after(stream: Stream, end: Array, carried: Array | None, whole: Array) -> Array:
+    """The tail of each row's first `end` samples, of which only the last few reach it."""
+    axis, tail = stream.axis, whole.shape[stream.axis]
+
+    def take(array: Array, first: Array, count: int) -> Array:
+        cells = stream.per_sample(first[:, None] + np.arange(count, dtype=np.int32)[None])
+        exists = (cells >= 0) & (cells < array.shape[axis])
+        return jnp.where(exists, jnp.take_along_axis(array, cells, axis, mode="clip"), 0)
+
+    if not tail or not stream.length:
+        return whole
+    count = ceil_div(tail, stream.stride)
+    done = count * stream.stride
+    g = stream.geometry(tail, count, done, 0)
+    state = stream.finishing.sums(stream.layer, g, take(stream.x, end - count, count), stream.w)
+    return state if carried is None else state + take(carried, end * stream.stride, tail)
 
 
 def _geometry(stream: Stream, tail: int) -> Geometry:

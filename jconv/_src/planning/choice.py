@@ -3,16 +3,15 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
-from math import inf
+from math import inf, prod
 
 from jconv._src.backends.native.entry import why_not_native
-from jconv._src.core.plan import Plan
+from jconv._src.core.plan import Algorithm, Plan
 from jconv._src.core.problem import Problem
 from jconv._src.core.target import Target
 from jconv._src.errors import BadValueError
 from jconv._src.options import Options
-from jconv._src.planning import xla_rules
-from jconv._src.planning.algorithms import ALGORITHMS, NATIVE
+from jconv._src.planning.algorithms import ALGORITHMS, NATIVE, XLA
 
 
 def choose(p: Problem, target: Target, demanded: str | None, options: Options) -> Plan:
@@ -34,27 +33,39 @@ def choose(p: Problem, target: Target, demanded: str | None, options: Options) -
 
 
 def _automatic(p: Problem, target: Target) -> Plan:
-    obstacle = why_not_native(p, target)
+    """The cheapest native plan, or else the cheapest of XLA's."""
+    obstacle = why_not_native(p, target) or _why_fused_is_better(p)
     if obstacle is None:
         # Under "highest", an example's bits must not depend on the rest of its batch.
         alone = replace(p, batch=1) if p.is_strict and p.op != "weight_grad" else p
-        for best in _cheapest_first(alone, target):
+        for best in _cheapest_first(NATIVE, alone, target):
             if isinstance(plan := ALGORITHMS[best.algorithm].plan(p, target), Plan):
                 return replace(plan, reason=best.reason)
         obstacle = "no native kernel's scratch is small enough"
-    name, reason = xla_rules.preferred(p, target)
-    plan = ALGORITHMS[name].plan(p, target)
-    assert isinstance(plan, Plan), plan
-    return replace(plan, reason=f"{obstacle}; {reason}")
+    plan = next(_cheapest_first(XLA, p, target))
+    return replace(plan, reason=f"{obstacle}; {plan.reason}")
 
 
-def _cheapest_first(p: Problem, target: Target) -> Iterator[Plan]:
-    plans = [algorithm.plan(p, target) for algorithm in NATIVE]
+def _why_fused_is_better(p: Problem) -> str | None:
+    g = p.geometry
+    is_elementwise = p.x_channels == p.y_channels == 1 and (g.taps == 1 or prod(g.grid) == 1)
+    if (
+        is_elementwise
+        and p.op != "weight_grad"
+        and g.taps <= 16
+        and not (p.is_integer or p.is_strict)
+    ):
+        return "XLA fuses so few products into its neighbours"
+    return None
+
+
+def _cheapest_first(algorithms: list[Algorithm], p: Problem, target: Target) -> Iterator[Plan]:
+    plans = [algorithm.plan(p, target) for algorithm in algorithms]
     ranked = sorted(
         (n for n in plans if isinstance(n, Plan) and n.cost < inf), key=lambda n: n.cost
     )
     for plan, rival in itertools.zip_longest(ranked, ranked[1:]):
-        reason = "the only native plan"
+        reason = "cheapest"
         if rival is not None and plan.cost:
-            reason = f"cheapest; {rival.algorithm!r} is estimated at {rival.cost / plan.cost:.1f}x"
+            reason += f", {rival.algorithm!r} is estimated at {rival.cost / plan.cost:.1f}x"
         yield replace(plan, reason=reason)

@@ -15,8 +15,8 @@ import numpy as np
 from jax import Array, lax
 
 from jconv._src import compat
-from jconv._src.core.dtypes import common_dtype
-from jconv._src.core.epilogue import NO_EPILOGUE, Epilogue
+from jconv._src.core.dtypes import accumulation_dtype, common_dtype
+from jconv._src.core.epilogue import NO_EPILOGUE, Requantization
 from jconv._src.core.geometry import Ints
 from jconv._src.core.layouts import axes_of, permuted_shape, split_axis
 from jconv._src.core.plan import Plan
@@ -34,7 +34,7 @@ class ConvCall(Call):
     options: Options
     causal: bool
     weight_order: str
-    epilogue: Epilogue = NO_EPILOGUE
+    epilogue: Any = NO_EPILOGUE  # As in Problem.
 
     @property
     def forward_op(self) -> Op:
@@ -64,6 +64,10 @@ class ConvCall(Call):
 
     def product_dtype(self, first: np.dtype, second: np.dtype) -> np.dtype:
         """The dtype in which to multiply. Operands differ only where one is a cotangent."""
+        if isinstance(self.epilogue, Requantization):
+            return np.dtype(np.int8)
+        if self.epilogue.dequantizes:
+            return accumulation_dtype(first)
         accelerated = self.target.platform != "cpu"
         if accelerated and self.dtype == jnp.bfloat16 and self.dtype in (first, second):
             return self.dtype  # Left in float32, the cotangent would not use the bfloat16 units.

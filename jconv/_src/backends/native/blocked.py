@@ -28,7 +28,7 @@ MAX_CHANNELS_PER_PASS = 512
 
 
 def plan(p: Problem, target: Target) -> Plan | str:
-    return native_plan(NAME, p, target, _forms)
+    return native_plan(NAME, p, target, _forms, packs=True)
 
 
 def _forms(view: View, simd: Simd, cpu: Cpu) -> Iterator[Form]:
@@ -107,8 +107,14 @@ class Blocked(Form):
         return Panels(self.panel(layouts.tile), layouts.panel_stride, layouts.target_panel_stride)
 
     def kernel(self, layouts: Layouts) -> Routine:
-        product = Product(self.simd, self.block, layouts.epilogue)
-        shared = self.simd, product, layouts.walk(self.view), self.panels(layouts)
+        product = Product(self.simd, self.block, layouts.finish)
+        shared = (
+            self.simd,
+            layouts.finish.dtype,
+            product,
+            layouts.walk(self.view),
+            self.panels(layouts),
+        )
         if self.is_gradient:
             (phase,) = self.view.phases()
             terms = layouts.terms(phase.taps)

@@ -10,12 +10,14 @@ import jax
 from jax import Array
 
 from jconv._src.backends.native.codegen.vectors import Simd
+from jconv._src.backends.native.packing import channels_per_lane, integer_operands
 from jconv._src.backends.native.runtime.program import Program
 from jconv._src.backends.native.schedules.form import SUMMED, Form
 from jconv._src.backends.native.schedules.forward import ForwardSchedule
 from jconv._src.backends.native.schedules.gradient import GradientSchedule
 from jconv._src.backends.native.schedules.search import MAX_PRIVATE_BYTES, USUAL_WORKERS, Schedule
 from jconv._src.backends.native.schedules.view import View
+from jconv._src.core.epilogue import Requantization
 from jconv._src.core.plan import Plan, Zeros
 from jconv._src.core.problem import Problem
 from jconv._src.core.target import Cpu, Target
@@ -35,6 +37,8 @@ class Native:
 
     def operands(self, a: Any, b: Any, *extras: Any) -> tuple[Any, ...]:
         """A program's first operand is its view's source."""
+        if self.schedule.view.problem.is_integer:
+            return integer_operands(self.schedule.view, a, b, *extras)
         is_swapped = self.schedule.form.is_gradient and self.schedule.view.transposed
         return (b, a, *extras) if is_swapped else (a, b, *extras)
 
@@ -48,9 +52,10 @@ def why_not_native(p: Problem, target: Target) -> str | None:
     g = p.geometry
     if isinstance(target.native, str):
         return target.native
-    for dtype in (*p.operand_dtypes, p.out_dtype):
-        if dtype.name not in FLOATS:
-            return f"there is no native kernel for {dtype}"
+    if not isinstance(p.epilogue, Requantization):
+        for dtype in (*p.operand_dtypes[: 2 - p.epilogue.dequantizes], p.out_dtype):
+            if dtype.name not in FLOATS:
+                return f"there is no native kernel for {dtype}"
     if not isinstance(p.batch, int):
         return "the batch size is symbolic"
     if g.taps > MAX_TAPS:
@@ -60,30 +65,35 @@ def why_not_native(p: Problem, target: Target) -> str | None:
     return None
 
 
-def native_plan(name: str, p: Problem, target: Target, forms: Forms) -> Plan | str:
+def native_plan(
+    name: str, p: Problem, target: Target, forms: Forms, packs: bool = False
+) -> Plan | str:
+    """If the forms' kernel `packs`, integers have several summed channels in a lane."""
     if reason := why_not_native(p, target):
         return reason
     if p.is_empty:
         return Plan(name, "xla", Zeros(), cost=0)
-    schedule = _cheapest(p, target.native, forms)
+    assert isinstance(target.native, Cpu)
+    pack = channels_per_lane(p, target.native) if packs and p.is_integer else 1
+    schedule = _cheapest(p, target.native, forms, pack)
     if schedule is None:
         return "it has no form for this layer that fits its scratch"
     return Plan(name, "native", Native(schedule), cost=schedule.time(USUAL_WORKERS))
 
 
 @lru_cache(256)
-def _views(p: Problem) -> tuple[View, ...]:
+def _views(p: Problem, pack: int) -> tuple[View, ...]:
     if p.op == "weight_grad" and p.geometry.unit_stride:
         return View(p, False), View(p, True)
-    return (View(p, p.op == "data_grad"),)
+    return (View(p, p.op == "data_grad", pack),)
 
 
 @lru_cache(256)
-def _cheapest(p: Problem, cpu: Cpu, forms: Forms) -> Schedule | None:
-    simd = Simd(cpu.vector_bytes, p.sum_dtype.name)
+def _cheapest(p: Problem, cpu: Cpu, forms: Forms, pack: int) -> Schedule | None:
+    simd = Simd(cpu.vector_bytes, p.sum_dtype.name, pack)
     kind = GradientSchedule if p.op == "weight_grad" else ForwardSchedule
     wholes = [
-        kind(form, form.largest_tile) for view in _views(p) for form in forms(view, simd, cpu)
+        kind(form, form.largest_tile) for view in _views(p, pack) for form in forms(view, simd, cpu)
     ]
     # Under "highest", the batch must not decide how the summed channels are shared out.
     axes = range(SUMMED if p.is_strict and p.op != "weight_grad" else SUMMED + 1)

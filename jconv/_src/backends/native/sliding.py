@@ -58,7 +58,7 @@ class Sliding(Form):
         most = 1 if axis == cls.order[-1] else min(MAX_PIECE, max(1, *map(len, line.phases)))
         for longest in {most, min(most, 3)}:
             for made in (n for n in (1, 2, 3, 4, 6) if n <= (1 if is_gradient else view.made)):
-                rows = min(MAX_SLIDING_ROWS, (cpu.registers - 1) // made - longest)
+                rows = min(MAX_SLIDING_ROWS, (simd.free_registers(cpu) - 1) // made - longest)
                 counts = (
                     {rows, rows - 1, rows // 2, 1} if line.positions < 64 * simd.lanes else {rows}
                 )
@@ -141,7 +141,7 @@ class Sliding(Form):
             ends = prod(blocks[:BATCH]) * tile[SUMMED] * self.view.taps * 10
         else:
             ends = (
-                prod(blocks[:SUMMED]) * self.view.phase_count * (10 + self.rows * self.made_at_once)
+                prod(blocks[:SUMMED]) * self.view.phase_count * (30 + self.rows * self.made_at_once)
             )
         return prod(blocks) * self._cycles_per_channel + ends
 
@@ -173,7 +173,7 @@ class Sliding(Form):
             simd=self.simd,
             slide=self.slide,
             in_place=in_place if self.in_place else None,
-            epilogue=layouts.epilogue,
+            finish=layouts.finish,
             walk=layouts.walk(view),
             sizes=view.source.sizes,
             reach=tuple(tuple(line.offsets[end] for line in view.lines[1:]) for end in (0, -1)),

@@ -20,6 +20,7 @@ from jconv._src.backends.native.codegen.minimal_filtering import POINTS, Filter
 from jconv._src.backends.native.codegen.routine import Routine
 from jconv._src.backends.native.codegen.vectors import LINE_BYTES, Simd
 from jconv._src.backends.native.entry import native_plan
+from jconv._src.backends.native.kernels.epilogues import Finish
 from jconv._src.backends.native.kernels.guards import PADDING, Measure, Sorter
 from jconv._src.backends.native.kernels.product import FMA_PER_CYCLE, Product
 from jconv._src.backends.native.kernels.tiles import combinations
@@ -48,7 +49,7 @@ NAME = "winograd"
 MAX_POINTS = {1: 8, 2: 6}  # On each axis, by the number of axes. More would round too coarsely.
 MAX_DEPTH = 128  # Of a product, so that its weights stay in the first-level cache.
 TRANSFORM_CYCLES = 2.5  # For each point of each vector.
-PATCH_CYCLES = 200
+PATCH_CYCLES, GUARD_CYCLES = 200, 2  # For each patch, and for each cell that it reads.
 UNTRANSFORMED = Filter(1, 1)
 
 
@@ -248,7 +249,8 @@ class Winograd(Blocked):
             self.all_pieces * ceil_div(channels, self.simd.lanes)
             + phases * panels * self.block.vectors
         )
-        per_patch = phases * PATCH_CYCLES + TRANSFORM_CYCLES * self.points * vectors
+        per_point = TRANSFORM_CYCLES * vectors + GUARD_CYCLES * self.all_pieces
+        per_patch = phases * PATCH_CYCLES + self.points * per_point
         return patches * per_patch + phases * panels * self.points * product
 
     def _pieces(self, phase: Phase) -> list[tuple[_Piece, ...]]:
@@ -332,16 +334,17 @@ class Winograd(Blocked):
         cell_strides = self._spaced(layouts.target_strides)
         return (WinogradGradient if self.is_gradient else WinogradSum)(
             simd=simd,
+            target_dtype=layouts.finish.dtype,
             measure=self._measure(staging),
             sorter=Sorter((1, *outputs), (1, *spacing), magnitudes, patches),
             to_points=ToPoints(
                 simd, filters, False, self._spaced(staging.strides), source, tile[SUMMED]
             ),
-            product=Product(simd, self.block, NO_EPILOGUE),
+            product=Product(simd, self.block, Finish(NO_EPILOGUE, simd.dtype)),
             target_transform=ToPoints(simd, filters, True, cell_strides, target, self.width)
             if self.is_gradient
-            else FromPoints(simd, filters, layouts.epilogue, target, cell_strides, spacing),
-            direct=Product(simd, self.block, layouts.epilogue),
+            else FromPoints(simd, filters, layouts.finish, target, cell_strides, spacing),
+            direct=Product(simd, self.block, layouts.finish),
             walk=layouts.walk(self.view),
             panels=self.panels(layouts),
             points=self.points,

@@ -1,6 +1,5 @@
 """Small array helpers that the formulations share."""
 
-import itertools
 from collections.abc import Callable, Iterable
 from functools import reduce
 from operator import add
@@ -11,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jconv._src.backends.xla.fence import fenced
-from jconv._src.core.geometry import Ints, Pair, ceil_div
+from jconv._src.core.geometry import Pair
 from jconv._src.core.target import Target
 
 T = TypeVar("T")
@@ -52,36 +51,12 @@ def total(terms: Iterable[Array]) -> Array:
     return reduce(add, terms)
 
 
-def shifted(array: Array, first_axis: int, starts: Ints, counts: Ints, strides: Ints) -> Array:
-    """`counts` cells of consecutive axes, `strides` apart from `starts` on; zeros where outside."""
-    begin, end, step = [0] * array.ndim, list(array.shape), [1] * array.ndim
-    padding = []
-    for axis, start, count, stride in zip(itertools.count(first_axis), starts, counts, strides):
-        cells = range(start, start + count * stride, stride)
-        first, stop = (max(0, ceil_div(edge - start, stride)) for edge in (0, end[axis]))
-        if inside := cells[first:stop]:
-            begin[axis], end[axis], step[axis] = inside[0], inside[-1] + 1, stride
-            padding.append((first, count - first - len(inside)))
-        else:
-            end[axis] = 0
-            padding.append((0, count))
-    return zero_pad(lax.slice(array, begin, end, step), first_axis, padding)
-
-
-def block_length(count: int, limit: int) -> int:
-    """A length near `limit`. One that divides `count` saves compiling a shorter last block."""
-    lengths = range(min(limit, count), limit // 2, -1)
-    return next((n for n in lengths if count % n == 0), min(limit, count))
-
-
-def for_each_block(
-    count: int, limit: int, step: Callable[[Any, int, T], T], carry: T, unit: int = 1
-) -> T:
-    """Run `step(start, length, carry)` over `range(count)` in blocks of at most `limit`.
-
-    Each block but the last is a whole number of `unit`s.
-    """
-    length = unit * block_length(count // unit, limit // unit)
+def for_each_block(count: int, limit: int, step: Callable[[Any, int, T], T], carry: T) -> T:
+    """Run `step(start, length, carry)` over `range(count)` in blocks of at most `limit`."""
+    # A length that divides the count saves compiling a shorter last block.
+    length = next(
+        (n for n in range(min(limit, count), limit // 2, -1) if count % n == 0), min(limit, count)
+    )
     whole, rest = divmod(count, length)
     carry = lax.fori_loop(0, whole, lambda i, carry: step(i * length, length, carry), carry)
     return step(count - rest, rest, carry) if rest else carry

@@ -1,6 +1,5 @@
 """The way into the XLA back end, whose formulations read and write weights in the order "OIK"."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from jax import Array
@@ -35,9 +34,5 @@ def as_multiplied(p: Problem, target: Target) -> Problem:
     return replace(p, dtype=p.sum_dtype) if target.platform == "cpu" and not p.is_integer else p
 
 
-def xla_plan(
-    name: str, p: Problem, target: Target, recipe: Callable[[Problem, Target], Recipe]
-) -> Plan:
-    if p.is_empty:
-        return Plan(name, "xla", Zeros())
-    return Plan(name, "xla", Formulation(recipe(as_multiplied(p, target), target)))
+def xla_plan(name: str, p: Problem, recipe: Recipe, cost: float) -> Plan:
+    return Plan(name, "xla", Zeros() if p.is_empty else Formulation(recipe), cost=cost)

@@ -1,16 +1,16 @@
 """The "lax" algorithm: each op as one `lax.conv_general_dilated`."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from jax import Array, lax
 
+from jconv._src.backends.xla import costs
 from jconv._src.backends.xla.arrays import zero_pad
 from jconv._src.backends.xla.entry import xla_plan
 from jconv._src.backends.xla.fence import fenced
 from jconv._src.core.geometry import Geometry, Ints, Pairs, window_count
-from jconv._src.core.layouts import mirror_weight, permute, swap_channels
+from jconv._src.core.layouts import mirror_weight, permute
 from jconv._src.core.plan import Plan
 from jconv._src.core.problem import Problem
 from jconv._src.core.target import Target
@@ -21,20 +21,10 @@ NAME = "lax"
 def plan(p: Problem, target: Target) -> Plan | str:
     if p.is_integer and target.platform == "gpu":
         return "XLA cannot compile an integer convolution for a GPU"
-    flips_data = p.op == "data_grad" and target.platform == "cpu" and p.weight_dwarfs_data
-    return xla_plan(NAME, p, target, lambda *_: OneConvolution(flips_data))
+    return xla_plan(NAME, p, _convolve, costs.of_lax(p, target))
 
 
-@dataclass(frozen=True)
-class OneConvolution:
-    # Flipping the data, there and back, gives a data gradient the same sums as flipping the weight.
-    flips_data: bool
-
-    def __call__(self, p: Problem, target: Target, a: Array, b: Array) -> Array:
-        return _convolve(p, target, a, b, self.flips_data)
-
-
-def _convolve(p: Problem, target: Target, a: Array, b: Array, flips_data: bool) -> Array:
+def _convolve(p: Problem, target: Target, a: Array, b: Array) -> Array:
     g = p.geometry
     spatial = tuple(range(g.first_spatial_axis, g.first_spatial_axis + g.rank))
     data, weight = (0, g.channel_axis, *spatial), tuple(range(g.rank + 2))
@@ -50,11 +40,10 @@ def _convolve(p: Problem, target: Target, a: Array, b: Array, flips_data: bool) 
         )
 
     if p.op == "data_grad":
-        flip = partial(lax.rev, dimensions=spatial if flips_data else ())
-        padding = tuple(pair[::-1] if flips_data else pair for pair in g.mirrored().padding)
+        padding = g.mirrored().padding
         x = convolve(
-            flip(a),
-            (swap_channels if flips_data else mirror_weight)(b, g.groups),
+            a,
+            mirror_weight(b, g.groups),
             (data, weight, data),
             window_strides=(1,) * g.rank,
             padding=_positive(padding) if _crops_all(g) else padding,
@@ -62,7 +51,7 @@ def _convolve(p: Problem, target: Target, a: Array, b: Array, flips_data: bool) 
             rhs_dilation=g.dilation,
             feature_group_count=g.groups,
         )
-        return flip(zero_pad(x, spatial[0], _negative(padding)) if _crops_all(g) else x)
+        return zero_pad(x, spatial[0], _negative(padding)) if _crops_all(g) else x
     padding = g.padding if p.op == "conv" and _fills_padding(g) else g.padding_to(g.covered)
     if min(map(min, padding)) < 0:
         a, padding = zero_pad(a, spatial[0], padding), ((0, 0),) * g.rank

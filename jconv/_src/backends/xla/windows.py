@@ -32,14 +32,10 @@ def windows(target: Target, geometry: Geometry, x: Array, layout: str) -> Array:
     long_hops = g.stride[0] >= 2 * VECTOR_LANES and g.blocks != g.grid and g.dilation == (1,)
     if long_hops and layout == "NCKS" and not g.channels_last:
         return _frames(target, g, padded)
-    if has_long_runs(g, x, layout) or g.taps == 1 or not target.is_one_cpu:
+    long_runs = g.channels_last and layout.endswith("C") and x.shape[-1] >= 4 * VECTOR_LANES
+    if long_runs or g.taps == 1 or not target.is_one_cpu:
         return _windows(g, layout, padded)
     return fenced(target, partial(_windows, g, layout), padded)
-
-
-def has_long_runs(g: Geometry, x: Array, layout: str) -> bool:
-    """Whether `windows` copies many channels at a time, and so leaves its loop open to fusion."""
-    return g.channels_last and layout.endswith("C") and x.shape[-1] >= 4 * VECTOR_LANES
 
 
 def _length_in_whole_steps(size: int, needed: int, step: int, padding: Pair) -> int:

@@ -20,14 +20,14 @@ from jconv._src.arguments.windows import (
     stamping,
 )
 from jconv._src.core.activations import Clip, LeakyRelu
+from jconv._src.core.epilogue import Requantization
 from jconv._src.core.layouts import axes_of
 from jconv._src.errors import BadTypeError, BadValueError
 from jconv._src.ops.layer import Layer
-from jconv._src.ops.quant.arithmetic import clamp_to, saturate
 from jconv._src.ops.quant.epilogue import IntegerEpilogue, read_activation
 from jconv._src.ops.quant.fixed_point import FixedPoint, check_fields, check_int32
+from jconv._src.ops.quant.layer import QuantizedLayer
 from jconv._src.ops.quant.roundings import ROUNDINGS
-from jconv._src.ops.quant.sums import estimate_if_long, exact_sums
 
 _TRACED = ("x", "weight", "bias", "out_scale", "out_zero_point", "requantize", "bias_requantize")
 
@@ -225,32 +225,44 @@ def _convolve(
             f"x must have one scale and zero point, not one per channel of axis {x.axis}."
         )
     data, w, g, restore_batch = layer.operands(x.values, weight.values, place)
-    weight_scale, weight_zero = _per_output_channel(layer, weight)
-    sums = exact_sums(layer, g, data, x.zero_point, w, weight_zero)
-    estimate = estimate_if_long(layer, g, data, x.zero_point, w, weight_zero)
-
-    epilogue = IntegerEpilogue(g, sums.shape[g.channel_axis], rounding)
+    if not (parameters := layer.per_output_channel(weight)):
+        raise BadValueError(
+            f"weight has per-channel parameters on axis {weight.axis}, but in layout "
+            f"{layer.weight_layout!r} its output channels are axis "
+            f"{axes_of(layer.weight_layout, weight.ndim)['O'][0]}. Quantize along that."
+        )
+    weight_scale, weight_zero = parameters
+    epilogue, rule = IntegerEpilogue(g, layer.output_channels(w), rounding), ROUNDINGS[rounding]
     weight_scale = epilogue.spread("weight.scale", weight_scale, np.float32)
     scale = x.scale * weight_scale
-    if bias is not None:
-        offset = epilogue.bias(bias, scale, out.bias_requantize)
-        estimate = sums.astype(np.float32) if estimate is None else estimate
-        sums, estimate = sums + offset, estimate + offset.astype(np.float32)
-    if estimate is not None:
-        sums = saturate(sums, estimate)
-
+    offset = jnp.int32(0) if bias is None else epilogue.bias(bias, scale, out.bias_requantize)
+    factors: list[Array] = []
     if out.scale is None:
         if out.dtype is not None and read_dtype("out_dtype", out.dtype) != np.int32:
             raise BadValueError("out_dtype needs out_scale; without it you get the int32 sums.")
-        zero, dtype = jnp.zeros((), np.int32), sums.dtype
+        zero, dtype = jnp.zeros((), np.int32), np.dtype(np.int32)
     else:
         scale, dtype = epilogue.spread("out_scale", out.scale, np.float32), _out_dtype(out.dtype, x)
         zero = epilogue.spread("out_zero_point", out.zero_point, np.int32)
         if out.requantize is None:
-            sums = ROUNDINGS[rounding].requantize(sums, x.scale, weight_scale, scale)
+            factors += rule.factors(x.scale, weight_scale, scale)
         else:
-            sums = epilogue.fixed_point("requantize", out.requantize).apply(sums)
-    y = restore_batch(clamp_to(epilogue.activate(sums, activation, scale, zero), dtype))
+            factors += epilogue.fixed_point("requantize", out.requantize)
+    if isinstance(activation, LeakyRelu):
+        factors += rule.leak_factors(activation.alpha)
+    operands = [
+        weight_zero,
+        offset,
+        zero,
+        *epilogue.bounds(activation, scale, zero, dtype),
+        *factors,
+    ]
+    operands = [jnp.broadcast_to(operand.ravel(), epilogue.channels) for operand in operands]
+    requantization = Requantization(
+        rounding, out.scale is not None, isinstance(activation, LeakyRelu)
+    )
+    run = QuantizedLayer(layer, g, requantization, dtype).run
+    y = restore_batch(run(data, w, x.zero_point.reshape(()), *operands))
     axis = y.ndim - (1 if layer.channels_last else g.rank + 1)
     return QArray(y, scale, zero, axis if scale.size > 1 or zero.size > 1 else None)
 
@@ -262,21 +274,3 @@ def _out_dtype(out_dtype: Any, x: QArray) -> np.dtype:
             f"out_dtype must be int8 or uint8, not {dtype}. Drop out_scale for int32."
         )
     return dtype
-
-
-def _per_output_channel(layer: Layer, weight: QArray) -> list[Array]:
-    """The weight's scale and zero point, each a scalar or one per output channel."""
-    parameters = [weight.scale, weight.zero_point]
-    if weight.axis is None or not weight.is_per_channel:
-        return parameters
-    axes, axis = axes_of(layer.weight_layout, weight.ndim), weight.axis % weight.ndim
-    if axis in axes["O"]:
-        copies = layer.groups if layer.transposed else 1
-        return [jnp.tile(p, copies) if p.ndim else p for p in parameters]
-    inputs, outputs, *_ = layer.weight_shape(weight.values)
-    if axis in axes["I"] and layer.transposed and inputs == layer.groups:
-        return [jnp.repeat(p, outputs) if p.ndim else p for p in parameters]
-    raise BadValueError(
-        f"weight has per-channel parameters on axis {weight.axis}, but in layout "
-        f"{layer.weight_layout!r} its output channels are axis {axes['O'][0]}. Quantize along that."
-    )

@@ -79,18 +79,14 @@ class IntegerEpilogue:
         rescaled = round_to_int32(divide(steps.astype(np.float32) * scale, sum_scale))
         return jnp.where(scale == sum_scale, steps, rescaled)
 
-    def activate(
-        self, steps: Array, activation: Clip | LeakyRelu | None, scale: Array, zero: Array
-    ) -> Array:
-        """Add the zero point to `steps` of `scale`, and apply the activation."""
-        rule = ROUNDINGS[self.rounding]
-        if isinstance(activation, LeakyRelu):
-            steps = jnp.where(steps < 0, rule.leak(steps, activation.alpha), steps)
-        y = add_zero_point(steps, zero)
+    def bounds(self, activation: Any, scale: Array, zero: Array, dtype: np.dtype) -> list[Array]:
+        """The least and the greatest steps of `scale` from the zero point."""
+        bounds: list[Any] = [np.iinfo(dtype).min, np.iinfo(dtype).max]
         if isinstance(activation, Clip):
-            low, high = (
-                rule.bound(divide(jnp.float32(bound), scale), zero)
+            bounds = [
+                jnp.clip(
+                    ROUNDINGS[self.rounding].bound(divide(jnp.float32(bound), scale), zero), *bounds
+                )
                 for bound in np.clip([activation.low, activation.high], -3e38, 3e38)
-            )
-            y = jnp.clip(y, low, high)
-        return y
+            ]
+        return [jnp.int32(bound) - zero for bound in bounds]

@@ -1,7 +1,7 @@
 """How each runtime scales int32 sums and rounds an activation's bounds."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -21,28 +21,34 @@ from jconv._src.ops.quant.arithmetic import (
 )
 from jconv._src.ops.quant.fixed_point import FixedPoint
 
+Factors = Sequence[Array]  # Of int32.
+
 
 class Rounding(NamedTuple):
-    requantize: Callable[[Array, Array, Array, Array], Array]  # sums, s_x, s_w, s_y
-    leak: Callable[[Array, float], Array]  # values, alpha
+    factors: Callable[[Array, Array, Array], Factors]  # s_x, s_w, s_y
+    leak_factors: Callable[[float], Factors]  # alpha
+    scale: Callable[..., Array]  # values, *factors
     bound: Callable[[Array, Array], Array]  # a real bound over s_y, z_y
 
 
-def _onnx(sums: Array, x_scale: Array, weight_scale: Array, out_scale: Array) -> Array:
-    return round_to_int32(sums.astype(np.float32) * divide(x_scale * weight_scale, out_scale))
+def _onnx_factors(factor: Array) -> Factors:
+    """The bits of a float32. An infinite one would make a NaN of 0."""
+    largest = np.finfo(np.float32).max
+    return [lax.bitcast_convert_type(jnp.clip(factor, -largest, largest), np.int32)]
 
 
-def _glow(sums: Array, x_scale: Array, weight_scale: Array, out_scale: Array) -> Array:
-    return glow_parameters(divide(x_scale * weight_scale, out_scale)).apply(sums)
+def _onnx_scale(values: Array, factor: Array) -> Array:
+    return round_to_int32(values.astype(np.float32) * lax.bitcast_convert_type(factor, np.float32))
 
 
 def glow_parameters(m: Array) -> FixedPoint:
     return FixedPoint(*fenced(UNKNOWN_TARGET, lambda: jnp.stack(FixedPoint.from_scale(m))))
 
 
-def _tflite(sums: Array, x_scale: Array, weight_scale: Array, out_scale: Array) -> Array:
-    scales = jnp.stack(jnp.broadcast_arrays(x_scale, weight_scale, out_scale))
-    return _round_twice(sums, *fenced(UNKNOWN_TARGET, _tflite_parameters, scales))
+def _tflite_factors(*scales: Array) -> Factors:
+    return list(
+        fenced(UNKNOWN_TARGET, _tflite_parameters, jnp.stack(jnp.broadcast_arrays(*scales)))
+    )
 
 
 def _tflite_parameters(scales: Array) -> Array:
@@ -64,11 +70,11 @@ def _tflite_parameters(scales: Array) -> Array:
     return jnp.stack([(multiplier >> carry).astype(np.int32), exponent + carry.astype(np.int32)])
 
 
-def _tflite_leak(values: Array, alpha: float) -> Array:
+def _tflite_leak_factors(alpha: float) -> Factors:
     fraction, exponent = math.frexp(alpha)
     multiplier = math.floor(fraction * 2**31 + 0.5)
     carry = multiplier >> 31
-    return _round_twice(values, jnp.int32(multiplier >> carry), jnp.int32(exponent + carry))
+    return jnp.int32(multiplier >> carry), jnp.int32(exponent + carry)
 
 
 def _round_twice(values: Array, multiplier: Array, exponent: Array) -> Array:
@@ -82,18 +88,21 @@ def _round_twice(values: Array, multiplier: Array, exponent: Array) -> Array:
 
 ROUNDINGS = {
     "onnx": Rounding(
-        _onnx,
-        leak=lambda values, alpha: round_to_int32(values.astype(np.float32) * np.float32(alpha)),
+        factors=lambda x, weight, out: _onnx_factors(divide(x * weight, out)),
+        leak_factors=lambda alpha: _onnx_factors(jnp.float32(alpha)),
+        scale=_onnx_scale,
         bound=lambda steps, zero: add_zero_point(round_to_int32(steps), zero),
     ),
     "glow": Rounding(
-        _glow,
-        leak=lambda values, alpha: glow_parameters(jnp.float32(alpha)).apply(values),
+        factors=lambda x, weight, out: glow_parameters(divide(x * weight, out)),
+        leak_factors=lambda alpha: glow_parameters(jnp.float32(alpha)),
+        scale=lambda values, *factors: FixedPoint(*factors).apply(values),
         bound=lambda steps, zero: round_to_int32(steps + zero.astype(np.float32)),
     ),
     "tflite": Rounding(
-        _tflite,
-        leak=_tflite_leak,
+        factors=_tflite_factors,
+        leak_factors=_tflite_leak_factors,
+        scale=_round_twice,
         bound=lambda steps, zero: add_zero_point(lax.round(steps).astype(np.int32), zero),
     ),
 }

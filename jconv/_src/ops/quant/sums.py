@@ -1,7 +1,6 @@
 """The exact int32 sums of (x - its zero point) times (w - its zero point)."""
 
 from dataclasses import replace
-from math import prod
 
 import jax.numpy as jnp
 import numpy as np
@@ -58,14 +57,15 @@ def exact_sums(
     )
 
 
-def estimate_if_long(
+def can_overflow(layer: Layer, w: Array) -> bool:
+    return w.size // layer.output_channels(w) > MAX_SAFE_TERMS
+
+
+def estimated_sums(
     layer: Layer, g: Geometry, x: Array, x_zero: Array, w: Array, w_zero: Array
-) -> Array | None:
-    """The sums in float32 if they can overflow int32, to tell which have."""
+) -> Array:
+    """The sums in float32, to tell which have overflowed int32."""
     w = permute(w, layer.weight_order, "OIK")
-    channels = len(w) // layer.groups if layer.transposed else w.shape[1]
-    if channels * prod(g.kernel) <= MAX_SAFE_TERMS:
-        return None
     x, w = x.astype(INT32) - x_zero, split_axis(w.astype(INT32), 0, layer.groups)
     if w_zero.size > 1:
         per_group = (layer.groups, 1, -1) if layer.transposed else (layer.groups, -1, 1)

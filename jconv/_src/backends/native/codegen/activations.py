@@ -8,11 +8,6 @@ from jconv._src.backends.native.codegen.ir import Value
 from jconv._src.core.activations import Clip, LeakyRelu
 
 
-def is_long(activation: object) -> bool:
-    """Whether its code is too long to repeat for every register of a block."""
-    return activation in ("tanh", "sigmoid", "silu")
-
-
 def activate(activation: str | Clip | LeakyRelu | None, y: Value) -> Value:
     f = y.f
     match activation:

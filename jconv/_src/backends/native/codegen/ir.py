@@ -179,12 +179,12 @@ class Pointer:
         """The pointer that is stored in this word."""
         return self.f.pointer(self.to("int64")[index], dtype)
 
-    def load(self, lanes: int = 0, mask: Value | None = None) -> Value:
-        """Masked lanes are not read, and come out as 0."""
+    def load(self, lanes: int = 0, mask: Value | None = None, fill: Operand = 0) -> Value:
+        """Masked lanes are not read, and come out as `fill`."""
         kind = Type(self.element, lanes)
         if mask is None:
             return self.f.value(kind, f"load {kind}, {self.address}, align 1")
-        rest = self.f.literal(Type("i32"), 1), mask, self.f.literal(kind, 0)
+        rest = self.f.literal(Type("i32"), 1), mask, self.f.typed(fill, kind)
         return self.f.call(kind, f"llvm.masked.load.{kind.suffix}.p0", self.address, *rest)
 
     def store(self, value: Value, mask: Value | None = None) -> None:

@@ -18,6 +18,7 @@ from jconv._src.backends.native.codegen.ir import (
 )
 from jconv._src.backends.native.codegen.routine import Body
 from jconv._src.core.geometry import ceil_div
+from jconv._src.core.target import Cpu
 
 LINE_BYTES = 64
 
@@ -28,6 +29,7 @@ class Simd:
 
     width: int  # In bytes.
     dtype: str
+    pack: int = 1  # The summed channels in one lane: bytes or 16-bit pairs, for integers.
 
     @property
     def itemsize(self) -> int:
@@ -40,6 +42,10 @@ class Simd:
     @property
     def type(self) -> Type:
         return Type(ELEMENTS[self.dtype], self.lanes)
+
+    def free_registers(self, cpu: Cpu) -> int:
+        """Without an instruction that multiplies and adds integers, a product needs one."""
+        return cpu.registers - (self.dtype == "int32" and not cpu.has_vnni)
 
     @property
     def has_free_masks(self) -> bool:
@@ -93,23 +99,51 @@ class Vectors:
     ) -> Value:
         """Lane i comes from `pointer[i * pitch]`. Lanes outside `part` are 0, and touch nothing.
 
-        A false `exists` empties the part.
-
-        Without a `part`, the `pitch - 1` elements after the last lane's must be readable too.
+        A false `exists` empties the part. Without a part, `lanes * pitch` elements must be there.
         """
-        f, lanes = self.f, self.lanes
+        return self._widen(self._runs(pointer, part, pitch, exists), pointer.dtype)
+
+    def _runs(
+        self, pointer: Pointer, part: Lanes | None, pitch: Operand, exists: Operand, run: int = 1
+    ) -> Value:
+        """The stored values, with `run` neighbours for each lane."""
+        f, lanes, fill = self.f, self.lanes, self._fill(pointer.dtype)
         if isinstance(pitch, int) and (part is None or self.simd.has_masks(pointer.dtype)):
-            cells = part and Lanes(part.low * pitch, (part.high - 1) * pitch + 1)
+            cells = part and Lanes(part.low * pitch, (part.high - 1) * pitch + run)
             mask = cells and self._mask(cells, lanes * pitch)
-            raw = pointer.load(lanes * pitch, mask if exists is None else f.where(exists, mask, 0))
-            return self._widen(raw.shuffle(range(0, lanes * pitch, pitch)), pointer.dtype)
+            raw = pointer.load(
+                lanes * pitch, mask if exists is None else f.where(exists, mask, 0), fill
+            )
+            return raw.shuffle([lane * pitch + n for lane in range(lanes) for n in range(run)])
         low, high = part or (0, lanes)
         high = high if exists is None else f.where(exists, high, 0)
-        slot = f.array(pointer.dtype, lanes)
-        slot.clear(lanes)
-        for lane in f.loop(f.maximum(low, 0), f.minimum(high, lanes)):
-            slot[lane] = pointer[lane * pitch]
-        return self._widen(slot.load(lanes), pointer.dtype)
+        result = Variable(f.typed(fill, Type(pointer.element, lanes * run)))
+
+        def one_by_one() -> None:
+            slot = f.array(pointer.dtype, lanes * run)
+            slot.store(result.get())
+            for lane in f.loop(f.maximum(low, 0), f.minimum(high, lanes)):
+                (slot + lane * run).store((pointer + lane * pitch).load(run))
+            result.set(slot.load(lanes * run))
+
+        if isinstance(pitch, int):
+            is_whole = (f.word(low) <= 0) & (f.word(high) >= lanes + (pitch > run))
+            f.choose(
+                is_whole,
+                lambda: result.set(self._runs(pointer, None, pitch, None, run)),
+                one_by_one,
+            )
+        else:
+            one_by_one()
+        return result.get()
+
+    def _fill(self, dtype: str) -> Operand:
+        """The stored value that stands for 0."""
+        return 0
+
+    def padding(self) -> Value:
+        """The address of some vectors of the source that read as 0."""
+        return self.f.zeros()
 
     def read_cells(self, pointer: Pointer, cells: Cells, pitch: int) -> Value:
         """As `read`, with the lanes that lie in the row."""
@@ -119,7 +153,8 @@ class Vectors:
             return self.read(pointer, Lanes(*bounds), pitch)
         first, size = (f.word(n).cast("trunc", "i32") for n in cells)
         mask = (f.literal(Type("i32", count), range(count)) + first).is_below(size)
-        return self._widen(pointer.load(count, mask).shuffle(range(0, count, pitch)), pointer.dtype)
+        raw = pointer.load(count, mask, self._fill(pointer.dtype))
+        return self._widen(raw.shuffle(range(0, count, pitch)), pointer.dtype)
 
     def write(
         self, pointer: Pointer, value: Value, count: Operand = None, pitch: Operand = 1
@@ -153,6 +188,8 @@ class Vectors:
         return (index >= low) & (index < high)
 
     def _widen(self, raw: Value, dtype: str) -> Value:
+        if dtype in ("int8", "uint8"):
+            return raw.cast("sitofp" if dtype == "int8" else "uitofp", self.simd.type.element)
         if dtype == "bfloat16":
             raw = (raw.cast("zext", "i32") << 16).view("float")
         return raw.cast("fpext", self.simd.type.element)

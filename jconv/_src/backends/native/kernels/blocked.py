@@ -29,6 +29,7 @@ class BlockedSum(Routine):
     """A product whose rows are positions, and whose depth is summed channels and taps."""
 
     simd: Simd = static()
+    target_dtype: str = static()
     product: Child
     walk: Walk
     panels: Panels
@@ -36,7 +37,11 @@ class BlockedSum(Routine):
     terms: Array2D
 
     def emit(self, f: Body, tile: Tile) -> None:
-        walk, panels, (source, weights, target) = self.walk, self.panels, tile.arrays(self.simd)
+        walk, panels, (source, weights, target) = (
+            self.walk,
+            self.panels,
+            tile.arrays(self.simd, self.target_dtype),
+        )
         for *residues, offset, first, taps, cells in self.phases.rows():
             positions = walk.list_positions(tile, walk.counts(tile, residues))
             for group in f.loop(0, tile.extent[0]):
@@ -59,13 +64,18 @@ class BlockedGradient(Routine):
     """The same product with rows and depth exchanged."""
 
     simd: Simd = static()
+    target_dtype: str = static()
     product: Child
     walk: Walk
     panels: Panels
     terms: Array2D
 
     def emit(self, f: Body, tile: Tile) -> None:
-        walk, panels, (source, weights, target) = self.walk, self.panels, tile.arrays(self.simd)
+        walk, panels, (source, weights, target) = (
+            self.walk,
+            self.panels,
+            tile.arrays(self.simd, self.target_dtype),
+        )
         positions = walk.list_positions(tile, tile.extent)
         for group in f.loop(0, tile.extent[0]):
             for n, _ in panels.each(f, tile):

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from jconv._src.backends.native.codegen.integers import Packing, vectors_for
 from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value
 from jconv._src.backends.native.codegen.routine import Body, Routine, static
 from jconv._src.backends.native.codegen.vectors import Lanes, Simd, Vectors, transposed, woven
-from jconv._src.backends.native.kernels.epilogues import Cell, Finisher
-from jconv._src.core.epilogue import Epilogue
+from jconv._src.backends.native.kernels.epilogues import Cell, Finish, Finisher
+from jconv._src.core.epilogue import Epilogue, Requantization
 from jconv._src.core.geometry import round_up
 
 AXES = 6
@@ -95,17 +96,20 @@ class Copy(Routine):
 class Load(Copy):
     """Fills the whole tile, with zeros where the array has no cell."""
 
+    packing: Packing = static()
+    channel_stride: int  # Between the integers that share a lane.
+
     def _stop(self, axis: Axis, inside: Lanes) -> Operand:
         return axis.count
 
     def emit(self, f: Body, array: Pointer, tile: Pointer, origin: Pointer) -> None:
-        v = Vectors(f, self.simd)
+        v = vectors_for(f, self.simd, self.packing, self.channel_stride)
         for row in self._rows(f, array, tile, origin):
             (self._transposed if self.transposes else self._straight)(v, row)
 
     def _whole_until(self, row: Row) -> Value:
         """A read of whole vectors also touches the gap after its last lane."""
-        return row.inside.high - int(self.pitch > 1)
+        return row.inside.high - int(self.pitch > self.packing.run)
 
     def _straight(self, v: Vectors, row: Row) -> None:
         f, lanes, pitch, count = v.f, v.lanes, self._pitch(), self.axes[-1].count
@@ -149,7 +153,7 @@ class Load(Copy):
 class Store(Copy):
     """Writes the cells that the array has, through the epilogue. Reads up to a vector too far."""
 
-    epilogue: Epilogue = static()
+    epilogue: Epilogue | Requantization = static()
     lanes_are_channels: bool = static()
     planes: int = static()  # The cells of a run come from this many planes of the tile in turn.
     plane_stride: int
@@ -158,8 +162,8 @@ class Store(Copy):
         return inside.high
 
     def emit(self, f: Body, array: Pointer, tile: Pointer, origin: Pointer) -> None:
-        v = Vectors(f, self.simd)
-        finisher = Finisher(v, self.epilogue, self.lanes_are_channels)
+        v = vectors_for(f, self.simd)
+        finisher = Finisher(v, Finish(self.epilogue, self.dtype), self.lanes_are_channels)
         lanes, pitch, inner = v.lanes, self._pitch(), self.axes[-1]
 
         def put(row: Row, j: Value, value: Value, is_whole: bool) -> None:

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jconv._src.backends.native.codegen.activations import activate, is_long
+from jconv._src.backends.native.codegen.activations import activate
+from jconv._src.backends.native.codegen.integers import requantize
 from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, Variable
 from jconv._src.backends.native.codegen.routine import EXTRAS
 from jconv._src.backends.native.codegen.vectors import Lanes, Vectors
-from jconv._src.core.epilogue import Epilogue
+from jconv._src.core.epilogue import Epilogue, Requantization
 
 
 class Ending(NamedTuple):
@@ -17,6 +18,13 @@ class Ending(NamedTuple):
 
     is_first: Value  # Later passes add to what is there.
     is_last: Value
+
+
+class Finish(NamedTuple):
+    """What becomes of finished sums. Only a dtype that is the sums' own can take several passes."""
+
+    epilogue: Epilogue | Requantization
+    dtype: str
 
 
 class Cell(NamedTuple):
@@ -27,27 +35,44 @@ class Cell(NamedTuple):
     count: Operand  # Of the lanes that exist; None for all.
 
 
+def _is_long(epilogue: Epilogue | Requantization) -> bool:
+    """Whether its code is too long to repeat for every register of a block."""
+    if isinstance(epilogue, Requantization):
+        return epilogue.leaks or epilogue.rounding != "onnx"
+    return epilogue.activation in ("tanh", "sigmoid", "silu")
+
+
 class Finisher:
-    def __init__(self, v: Vectors, epilogue: Epilogue, lanes_are_channels: bool) -> None:
-        self.v, self.epilogue, self.lanes_are_channels = v, epilogue, lanes_are_channels
-        self.bias = v.f.buffer(EXTRAS, v.simd.dtype) if epilogue.bias else None
+    def __init__(self, v: Vectors, finish: Finish, lanes_are_channels: bool) -> None:
+        self.v, self.lanes_are_channels = v, lanes_are_channels
+        self.epilogue, self.is_final = finish.epilogue, finish.dtype != v.simd.dtype
+        # Found now: after a store, LLVM would have to look them up again.
+        self.operands = [
+            v.f.buffer(EXTRAS + n, v.simd.dtype) for n in range(self.epilogue.operands)
+        ]
 
     def _read(self, pointer: Pointer, count: Operand) -> Value:
         return self.v.read(pointer, None if count is None else Lanes(0, count))
 
     def finish(self, sums: Value, cell: Cell) -> Value:
-        if self.bias is not None:
-            bias = self.bias + cell.channel
-            sums += self._read(bias, cell.count) if self.lanes_are_channels else bias.load()
+        def operand(pointer: Pointer) -> Value:
+            at = pointer + cell.channel
+            return self._read(at, cell.count) if self.lanes_are_channels else self.v.broadcast(at)
+
+        if isinstance(self.epilogue, Requantization):
+            return requantize(self.epilogue, sums, [operand(p) for p in self.operands[2:]])
+        if self.epilogue.bias:
+            sums += operand(self.operands[-1])
         return activate(self.epilogue.activation, sums)
 
     def _write(self, values: Sequence[Value], cells: Sequence[Cell], ending: Ending) -> None:
         """All is read before anything is written, so a cell may appear twice."""
         pairs = [(Variable(value), cell) for value, cell in zip(values, cells, strict=True)]
-        with self.v.f.when(ending.is_first.equals(0)):
-            for total, cell in pairs:
-                total.set(total.get() + self._read(cell.pointer, cell.count))
-        with self.v.f.when(ending.is_last > 0):
+        if not self.is_final:
+            with self.v.f.when(ending.is_first.equals(0)):
+                for total, cell in pairs:
+                    total.set(total.get() + self._read(cell.pointer, cell.count))
+        with self.v.f.when(self.is_final or ending.is_last > 0):
             for total, cell in pairs:
                 total.set(self.finish(total.get(), cell))
         for total, cell in pairs:
@@ -80,7 +105,7 @@ class Finisher:
                     self._write([(spilled + at.get()).load(lanes)], [cell], ending)
                 at.set(at.get() + lanes)
 
-        if is_long(self.epilogue.activation):
+        if _is_long(self.epilogue):
             in_a_loop()
         else:
             f.choose(is_full, unrolled, in_a_loop)

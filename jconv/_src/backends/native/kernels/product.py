@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value
+from jconv._src.backends.native.codegen.integers import IntegerVectors, vectors_for
+from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, Variable
 from jconv._src.backends.native.codegen.routine import Body, Routine, Table, static
 from jconv._src.backends.native.codegen.vectors import Simd, Vectors
-from jconv._src.backends.native.kernels.epilogues import Cell, Ending, Finisher, values_of
+from jconv._src.backends.native.kernels.epilogues import Cell, Ending, Finish, Finisher, values_of
 from jconv._src.backends.native.kernels.prefetch import Prefetcher
 from jconv._src.backends.native.kernels.tiles import Offsets
-from jconv._src.core.epilogue import Epilogue
 from jconv._src.core.geometry import ceil_div, round_up
 from jconv._src.core.target import Cpu
 
@@ -29,14 +29,15 @@ class Block:
     vectors: int
 
     @classmethod
-    def widest(cls, cpu: Cpu, vectors: int) -> "Block":
-        return cls(min(MAX_ROWS, (cpu.registers - vectors - 1) // vectors & ~1), vectors)
+    def widest(cls, registers: int, vectors: int) -> "Block":
+        return cls(min(MAX_ROWS, (registers - vectors - 1) // vectors & ~1), vectors)
 
     @classmethod
     def best(cls, cpu: Cpu, simd: Simd, columns: int) -> "Block":
         vectors = ceil_div(columns, simd.lanes)
         blocks = [
-            cls.widest(cpu, count) for count in ((4, 3, 2, 1) if cpu.registers > 16 else (2, 3, 1))
+            cls.widest(simd.free_registers(cpu), count)
+            for count in ((4, 3, 2, 1) if cpu.registers > 16 else (2, 3, 1))
         ]
         return min(blocks, key=lambda b: ceil_div(vectors, b.vectors) * b.step_cycles / b.rows)
 
@@ -59,7 +60,7 @@ class Product(Routine):
 
     simd: Simd = static()
     block: Block = static()
-    epilogue: Epilogue = static()
+    finish: Finish = static()
 
     def emit(
         self,
@@ -73,15 +74,16 @@ class Product(Routine):
         channel: Value,
         ending: Ending,
     ) -> None:
-        v = Vectors(f, self.simd)
-        finisher = Finisher(v, self.epilogue, lanes_are_channels=True)
-        scalars, vectors, sums = (p.to(self.simd.dtype) for p in (scalars, vectors, sums))
+        v = vectors_for(f, self.simd)
+        finisher = Finisher(v, self.finish, lanes_are_channels=True)
+        scalars, vectors = scalars.to(self.simd.dtype), vectors.to(self.simd.dtype)
+        sums = sums.to(self.finish.dtype)
         tall, width = self.block.rows, self.block.vectors * v.lanes
         # Blocks of two heights add up to any even number of rows.
         even = round_up(rows.length, 2)
         in_tall_blocks = even - (round_up(even, tall) - even) // 2 * (tall - 2)
 
-        def block(column: Value, first: Value, height: int) -> None:
+        def block(column: Value, first: Value, height: int, start: np.ndarray) -> None:
             def row(r: Operand) -> list[Value]:
                 return rows.row(f.minimum(first + r, rows.length - 1))
 
@@ -94,19 +96,31 @@ class Product(Routine):
                 return Cell(sums + row(r)[1] + at, channel + at, count)
 
             starts = [scalars + row(r)[0] for r in range(height)]
-            totals = self._multiply(v, starts, vectors + column, depth)
+            totals = self._multiply(v, starts, vectors + column, depth, start)
             finisher.write_block(totals, ending, column + width - v.lanes < columns, cell_at)
 
         for column in f.loop(0, columns, width):
+            start = self._start(v, vectors + column, depth)
             for first in f.loop(0, in_tall_blocks, tall):
-                block(column, first, tall)
+                block(column, first, tall, start)
             for first in f.loop(f.maximum(in_tall_blocks, 0), rows.length, tall - 2):
-                block(column, first, tall - 2)
+                block(column, first, tall - 2, start)
+
+    def _start(self, v: Vectors, vectors: Pointer, depth: Table) -> np.ndarray:
+        """Bytes are multiplied as they are, so their sums start without the zero point's share."""
+        totals = v.sums(self.block.vectors)
+        if isinstance(v, IntegerVectors) and self.simd.pack == 4:
+            for _, offset in depth.rows():
+                for n, total in enumerate(totals):
+                    v.add_product(total, v.zero_point_bytes, v.read(vectors + offset + n * v.lanes))
+            return np.array([0 - total.get() for total in totals])
+        return values_of(totals)
 
     def _multiply(
-        self, v: Vectors, starts: list[Pointer], vectors: Pointer, depth: Table
+        self, v: Vectors, starts: list[Pointer], vectors: Pointer, depth: Table, first: np.ndarray
     ) -> np.ndarray:
-        totals, prefetcher = v.sums(len(starts), self.block.vectors), Prefetcher(v.f)
+        totals = np.array([[Variable(value) for value in first] for _ in starts])
+        prefetcher = Prefetcher(v.f)
 
         def step(in_scalars: Value, in_vectors: Value) -> None:
             loaded = [v.read(vectors + in_vectors + n * v.lanes) for n in range(self.block.vectors)]

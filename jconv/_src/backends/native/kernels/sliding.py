@@ -14,14 +14,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jconv._src.backends.native.codegen.integers import vectors_for
 from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, dot
 from jconv._src.backends.native.codegen.routine import Array2D, Body, Routine, static
 from jconv._src.backends.native.codegen.vectors import Cells, Simd, Vectors
-from jconv._src.backends.native.kernels.epilogues import Cell, Ending, Finisher, values_of
+from jconv._src.backends.native.kernels.epilogues import Cell, Ending, Finish, Finisher, values_of
 from jconv._src.backends.native.kernels.prefetch import Prefetcher
 from jconv._src.backends.native.kernels.product import FMA_LATENCY, FMA_PER_CYCLE
 from jconv._src.backends.native.kernels.tiles import Tile, Walk
-from jconv._src.core.epilogue import Epilogue
 from jconv._src.core.geometry import Ints, ceil_div
 
 
@@ -91,7 +91,7 @@ class Strip(NamedTuple):
             else:
                 if not is_clear:
                     exists = f.word(rows.first + n * self.row_gap).is_below(rows.size)
-                    pointer = Pointer(f.where(exists, pointer.address, f.zeros()), pointer.dtype)
+                    pointer = Pointer(f.where(exists, pointer.address, v.padding()), pointer.dtype)
                 yield v.read_cells(pointer, lanes, pitch)
 
 
@@ -104,7 +104,7 @@ class SlidingKernel(Routine):
     simd: Simd = static()
     slide: Slide = static()
     in_place: InPlace | None = static()
-    epilogue: Epilogue = static()
+    finish: Finish = static()
     walk: Walk
     sizes: Ints  # Of the source.
     reach: tuple[Ints, Ints]  # The least and the greatest offset on each spatial axis.
@@ -159,10 +159,10 @@ class SlidingKernel(Routine):
 @dataclass(frozen=True)
 class SlidingSum(SlidingKernel):
     def emit(self, f: Body, tile: Tile) -> None:
-        v, slide, walk = Vectors(f, self.simd), self.slide, self.walk
-        _, weights, target = tile.arrays(self.simd)
+        v, slide, walk = vectors_for(f, self.simd), self.slide, self.walk
+        _, weights, target = tile.arrays(self.simd, self.finish.dtype)
         along_groups = slide.lanes_axis == 0
-        finisher = Finisher(v, self.epilogue, lanes_are_channels=along_groups)
+        finisher = Finisher(v, self.finish, lanes_are_channels=along_groups)
         axes = (2, 3, 4, 5, 0) if along_groups else (0, 2, 3, 4, 5, 1)
         prefetcher = Prefetcher(f)
         fetch = partial(prefetcher.fetch_about, ceil_div(prefetcher.left(), self.piece_count))

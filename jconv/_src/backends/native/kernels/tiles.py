@@ -29,8 +29,8 @@ class Tile(NamedTuple):
     summed: Value  # The channels in this pass.
     ending: Ending
 
-    def arrays(self, simd: Simd) -> tuple[Pointer, Pointer, Pointer]:
-        return self.source.to(simd.dtype), self.weights.to(simd.dtype), self.target.to(simd.dtype)
+    def arrays(self, simd: Simd, target_dtype: str) -> tuple[Pointer, Pointer, Pointer]:
+        return self.source.to(simd.dtype), self.weights.to(simd.dtype), self.target.to(target_dtype)
 
 
 @dataclass(frozen=True)

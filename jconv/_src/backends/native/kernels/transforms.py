@@ -15,9 +15,8 @@ from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, dot
 from jconv._src.backends.native.codegen.minimal_filtering import Filter, matrices, transform
 from jconv._src.backends.native.codegen.routine import Array2D, Body, Routine, Table, static
 from jconv._src.backends.native.codegen.vectors import Simd, Vectors
-from jconv._src.backends.native.kernels.epilogues import Cell, Ending, Finisher
+from jconv._src.backends.native.kernels.epilogues import Cell, Ending, Finish, Finisher
 from jconv._src.backends.native.kernels.guards import Patches, needs_direct_sum
-from jconv._src.core.epilogue import Epilogue
 from jconv._src.core.geometry import Ints
 
 Filters = tuple[Filter, ...]  # One for each spatial axis.
@@ -71,7 +70,7 @@ class ToPoints(Routine):
 class FromPoints(Routine):
     simd: Simd = static()
     filters: Filters = static()
-    epilogue: Epilogue = static()
+    finish: Finish = static()
     points: Points
     cell_strides: Ints
     spacing: Ints
@@ -87,8 +86,8 @@ class FromPoints(Routine):
         ending: Ending,
     ) -> None:
         v = Vectors(f, self.simd)
-        products, target = products.to(self.simd.dtype), target.to(self.simd.dtype)
-        finisher = Finisher(v, self.epilogue, lanes_are_channels=True)
+        products, target = products.to(self.simd.dtype), target.to(self.finish.dtype)
+        finisher = Finisher(v, self.finish, lanes_are_channels=True)
 
         def write(patch: Value, column: Value) -> None:
             _, offset, *left = patches.row(patch)

@@ -15,6 +15,7 @@ from jconv._src.core.geometry import Ints
 @dataclass(frozen=True)
 class WinogradKernel(Routine):
     simd: Simd = static()
+    target_dtype: str = static()
     measure: Child
     sorter: Sorter
     to_points: Child
@@ -73,7 +74,7 @@ class WinogradKernel(Routine):
 @dataclass(frozen=True)
 class WinogradSum(WinogradKernel):
     def emit(self, f: Body, tile: Tile) -> None:
-        panels, (source, weights, target) = self.panels, tile.arrays(self.simd)
+        panels, (source, weights, target) = self.panels, tile.arrays(self.simd, self.target_dtype)
         for in_target, in_weights, work, depth, terms in self._phases(f, tile):
             rows = self.patch_rows.part(0, work.patches.length)
             for n, made in panels.each(f, tile):
@@ -96,7 +97,7 @@ class WinogradSum(WinogradKernel):
 @dataclass(frozen=True)
 class WinogradGradient(WinogradKernel):
     def emit(self, f: Body, tile: Tile) -> None:
-        panels, (source, weights, target) = self.panels, tile.arrays(self.simd)
+        panels, (source, weights, target) = self.panels, tile.arrays(self.simd, self.target_dtype)
         one_piece = Table(f.words([0]), 1, 1)
         for _, in_weights, work, rows, terms in self._phases(f, tile):
             depth = self.patch_rows.part(0, work.patches.length)

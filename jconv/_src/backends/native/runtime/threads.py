@@ -11,7 +11,7 @@ from jconv._src.backends.native.codegen.ir import WORD, Function, Operand, Point
 from jconv._src.backends.native.codegen.routine import FIND, SCRATCH
 
 WORK, HELP = "jconv_work", "jconv_help"
-STAGES, MAX_BUFFERS, LINE_WORDS = 2, 8, 8
+STAGES, MAX_BUFFERS, LINE_WORDS = 2, 24, 8
 SPINS = 2000  # Then a waiting thread yields, in case the one it waits for has no core.
 
 

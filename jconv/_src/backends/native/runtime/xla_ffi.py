@@ -9,7 +9,6 @@ import jax
 
 KNOWN_VERSIONS = ((0, 3), (0, 6))  # The oldest and the newest whose structs are as below.
 METADATA_EXTENSION = 1
-ARRAY_ATTRIBUTE, STRING_ATTRIBUTE = 1, 4
 FAILED_PRECONDITION = 9
 REQUEST_BYTES = {"Error_Create": 28, "Error_Destroy": 24, "ThreadPool_Schedule": 40}
 
@@ -20,9 +19,7 @@ class Frame(IntEnum):
     CONTEXT = 3
     OPERAND_COUNT = 7
     OPERANDS = 9
-    RESULT_COUNT = 12
     RESULTS = 14
-    ATTRIBUTE_COUNT = 17
     ATTRIBUTES = 20  # In the order of their names.
 
 

@@ -5,11 +5,12 @@ from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
+from jconv._src.backends.native.codegen.integers import SINGLE, Packing
 from jconv._src.backends.native.codegen.ir import itemsize
 from jconv._src.backends.native.codegen.vectors import LINE_BYTES, Simd
 from jconv._src.backends.native.kernels.copies import AXES, Axis, Load, Store
 from jconv._src.backends.native.kernels.prefetch import ListLines
-from jconv._src.core.epilogue import NO_EPILOGUE, Epilogue
+from jconv._src.core.epilogue import NO_EPILOGUE
 from jconv._src.core.geometry import Ints, ceil_div, round_up, with_item
 
 # Data has the axes (group, channel, batch, depth, height, width), and a weight has (group, made
@@ -32,6 +33,8 @@ class Strided(NamedTuple):
     dtype: str
     sizes: Ints
     strides: Ints
+    packing: Packing = SINGLE
+    packed_stride: int = 0  # Between the channels of one lane.
 
     @property
     def byte_strides(self) -> Ints:
@@ -74,7 +77,7 @@ class Transfer:
         channel_strides: Ints = (0,) * AXES,
     ) -> None:
         """An axis is `shifted` if even a box as long as the array may start elsewhere than at 0."""
-        self.simd, self.dtype, self.is_load = simd, array.dtype, is_load
+        self.simd, self.array, self.dtype, self.is_load = simd, array, array.dtype, is_load
         columns = array.sizes, box.counts, steps, array.strides, box.strides, channel_strides
         axes = [Axis(index, 1, *row) for index, row in enumerate(zip(*columns, strict=True))]
         self.axes = _merged(sorted(axes, key=lambda axis: -axis.array_stride), shifted)
@@ -83,14 +86,20 @@ class Transfer:
         choices = [(contiguous, None)] + [(nearest, contiguous)] * (nearest != contiguous)
         self.inner, self.across = min(choices, key=lambda choice: self._shuffle_cycles(*choice))
 
+    def _as_innermost(self, axis: Axis) -> Axis:
+        """An axis of one cell has any stride, so take the one that is quickest to read."""
+        return axis._replace(array_stride=self.array.packing.run) if axis.size == 1 else axis
+
     def _pitch(self, inner: Axis) -> int:
-        pitch = _as_innermost(inner).array_stride * inner.step
-        return pitch if 0 < pitch <= (MAX_SHUFFLED_PITCH if self.is_load else 1) else 0
+        pitch = self._as_innermost(inner).array_stride * inner.step
+        most = max(MAX_SHUFFLED_PITCH, 2 * self.array.packing.run) if self.is_load else 1
+        return pitch if 0 < pitch <= most else 0
 
     def _shuffle_cycles(self, inner: Axis, across: Axis | None) -> float:
         lanes = self.simd.lanes
         runs = prod(axis.count for axis in self.axes) // inner.count
         per_vector = 1.5 * self._pitch(inner) or 10 + 2 * min(lanes, inner.count)
+        per_vector *= self.array.packing.channels / self.array.packing.run**2
         if across is None:
             return runs * (5 + ceil_div(inner.count, lanes) * per_vector)
         runs = runs // across.count * round_up(across.count, lanes)
@@ -125,7 +134,7 @@ class Transfer:
             "dtype": self.dtype,
             "pitch": self._pitch(self.inner),
             "transposes": self.across is not None,
-            "axes": (*outer, _as_innermost(self.inner)),
+            "axes": (*outer, self._as_innermost(self.inner)),
         }
 
     def lines(self) -> ListLines:
@@ -143,9 +152,11 @@ class Transfer:
         return ListLines(self.simd, self.dtype, 0, False, (*[ONCE] * (AXES - len(axes)), *axes))
 
     def load(self) -> Load:
-        return Load(**self._fields())
+        return Load(
+            **self._fields(), packing=self.array.packing, channel_stride=self.array.packed_stride
+        )
 
-    def store(self, epilogue: Epilogue = NO_EPILOGUE, planes: int = 1, stride: int = 0) -> Store:
+    def store(self, epilogue: Any = NO_EPILOGUE, planes: int = 1, stride: int = 0) -> Store:
         return Store(
             **self._fields(),
             epilogue=epilogue,
@@ -153,11 +164,6 @@ class Transfer:
             planes=planes,
             plane_stride=stride,
         )
-
-
-def _as_innermost(axis: Axis) -> Axis:
-    """An axis of one cell has any stride, so take the one that is quickest to read."""
-    return axis._replace(array_stride=1) if axis.size == 1 else axis
 
 
 def _merged(axes: list[Axis], shifted: Sequence[bool]) -> list[Axis]:

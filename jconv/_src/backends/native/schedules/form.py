@@ -11,11 +11,11 @@ import numpy as np
 
 from jconv._src.backends.native.codegen.routine import Routine
 from jconv._src.backends.native.codegen.vectors import Simd
+from jconv._src.backends.native.kernels.epilogues import Finish
 from jconv._src.backends.native.kernels.tiles import Walk, combinations
 from jconv._src.backends.native.schedules.boxes import CHANNEL, DEPTH, Box
 from jconv._src.backends.native.schedules.view import Tap, View
 from jconv._src.backends.native.schedules.windows import Needs, Staging, is_gapless
-from jconv._src.core.epilogue import Epilogue
 from jconv._src.core.geometry import Ints, ceil_div, round_up, with_item
 from jconv._src.core.target import Cpu
 
@@ -33,7 +33,7 @@ class Layouts(NamedTuple):
     target_strides: Ints  # From position to position.
     target_panel_stride: int
     phase_offset: Callable[[Ints], int]  # In the target.
-    epilogue: Epilogue
+    finish: Finish
 
     def walk(self, view: View) -> Walk:
         source = with_item(self.staging.strides, CHANNEL, 0)

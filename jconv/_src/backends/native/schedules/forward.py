@@ -15,6 +15,8 @@ from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, dot, 
 from jconv._src.backends.native.codegen.routine import RESULT, SCRATCH, SECOND, Body, Child, Routine
 from jconv._src.backends.native.codegen.vectors import LINE_BYTES
 from jconv._src.backends.native.kernels.copies import AXES, Store
+from jconv._src.backends.native.kernels.dequantize import Dequantize
+from jconv._src.backends.native.kernels.epilogues import Finish
 from jconv._src.backends.native.kernels.prefetch import clear_lines
 from jconv._src.backends.native.kernels.product import MAX_VECTORS
 from jconv._src.backends.native.runtime.program import Program, Stage
@@ -68,19 +70,33 @@ class Packer:
 
     load: Child
     lines: Child
+    dequantize: Child | None
     prepare: Child | None
     first_taps: Ints
-    made: int
-    panel: int
+    sizes: Ints  # The groups, made channels and summed channels: in all,
+    counts: Ints  # and in a panel.
     panel_bytes: int
+
+    @property
+    def made(self) -> int:
+        return self.sizes[1]
+
+    @property
+    def panel(self) -> int:
+        return self.counts[1]
 
     def foresee(self, f: Body, group: Value, made: Value, summed: Value) -> None:
         self.lines(f.buffer(SECOND), f.words([group, made, summed, *self.first_taps]))
 
     def pack(self, f: Body, to: Pointer, group: Value, made: Value, summed: Value) -> None:
         self.load(f.buffer(SECOND), to, f.words([group, made, summed, *self.first_taps]))
+        extent = list(
+            map(f.minimum, self.counts, map(operator.sub, self.sizes, (group, made, summed)))
+        )
+        if self.dequantize is not None:
+            self.dequantize(to, (group, made), extent)
         if self.prepare is not None:
-            self.prepare(to, f.minimum(self.panel, self.made - made))
+            self.prepare(to, extent[1])
 
 
 @dataclass(frozen=True)
@@ -171,7 +187,8 @@ class Output:
         self.planes = len(view.lines[-1].phases) if lanes_axis == WIDTH else 1
         spread = view.spreads[WIDTH] if lanes_axis == WIDTH else 1
         is_contiguous = target.strides[lanes_axis] == 1 or target.sizes[lanes_axis] == 1
-        self.is_direct = is_contiguous and spread == 1 and target.dtype == simd.dtype
+        can_hold_sums = target.dtype == simd.dtype or tile[SUMMED] >= view.summed
+        self.is_direct = is_contiguous and spread == 1 and can_hold_sums
         self.is_direct &= not form.joins_phases
         self.is_woven = is_contiguous and 1 < spread == self.planes <= MAX_WOVEN_PLANES
         counts = with_item(tuple(cells), WIDTH, ceil_div(cells[WIDTH], spread))
@@ -200,9 +217,17 @@ class Output:
 
     @property
     def cycles(self) -> float:
-        return (
-            self.transfer.streaming_cycles if self.is_direct else self.stores * self.transfer.cycles
-        )
+        if self.is_direct:
+            return self.transfer.streaming_cycles
+        weaving = self.is_woven * self.planes**2 * self.box.size / self.form.simd.lanes
+        return self.stores * self.transfer.cycles + weaving
+
+    @property
+    def finish(self) -> Finish:
+        """The kernel's."""
+        if self.is_direct:
+            return Finish(self.form.view.problem.epilogue, self.form.view.target.dtype)
+        return Finish(NO_EPILOGUE, self.form.simd.dtype)
 
     def phase_offset(self, residues: Ints) -> int:
         across = self.box.size if self.planes > 1 else self.strides[WIDTH]
@@ -275,6 +300,23 @@ class ForwardSchedule(Schedule):
         threads = self.form.cpu.threads
         return self.refined(threads, range(SUMMED)) if threads > USUAL_WORKERS else self
 
+    def _packer(self, layouts: Layouts) -> Packer:
+        view, (counts, strides, _) = self.view, self.weights
+        dequantize = None
+        if view.weight.dtype in ("int8", "uint8"):
+            lanes_axis, along = min(self.form.order[-1], 2), (*strides[:2], strides[-1])
+            dequantize = Dequantize(self.simd, lanes_axis, along, (view.made, 1), prod(counts[3:]))
+        return Packer(
+            load=self.packing.load(),
+            lines=self.packing.lines(),
+            dequantize=dequantize,
+            prepare=self.form.prepare(layouts),
+            first_taps=self.first_taps,
+            sizes=view.weight.sizes[:3],
+            counts=counts[:3],
+            panel_bytes=self.panel_bytes,
+        )
+
     def program(self) -> Program:
         view, form, output, size = self.view, self.form, self.output, self.simd.itemsize
         layouts = Layouts(
@@ -286,19 +328,10 @@ class ForwardSchedule(Schedule):
             target_strides=tuple(map(operator.mul, output.strides, output.spreads)),
             target_panel_stride=self.panel * output.strides[CHANNEL],
             phase_offset=output.phase_offset,
-            epilogue=view.problem.epilogue if output.is_direct else NO_EPILOGUE,
+            finish=output.finish,
         )
         tiling = Tiling(view.target.sizes, view.spreads, self.tile, self.grid, view.summed)
-        load, prepare = self.packing.load(), form.prepare(layouts)
-        packer = Packer(
-            load,
-            self.packing.lines(),
-            prepare,
-            self.first_taps,
-            view.made,
-            self.panel,
-            self.panel_bytes,
-        )
+        packer = self._packer(layouts)
         private = self.private_space()
         forward = Forward(
             tiling=tiling,

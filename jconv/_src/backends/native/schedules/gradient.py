@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from math import prod
+from typing import Self
 
 from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, dot, unravel
 from jconv._src.backends.native.codegen.routine import (
@@ -22,6 +23,7 @@ from jconv._src.backends.native.codegen.routine import (
     static,
 )
 from jconv._src.backends.native.codegen.vectors import LINE_BYTES, Simd
+from jconv._src.backends.native.kernels.epilogues import Finish
 from jconv._src.backends.native.kernels.prefetch import clear_lines
 from jconv._src.backends.native.runtime.program import Program, Stage
 from jconv._src.backends.native.schedules.boxes import (
@@ -170,7 +172,7 @@ class Gradient(Routine):
 
 
 class GradientSchedule(Schedule):
-    def __init__(self, form: Form, tile: Ints) -> None:
+    def __init__(self, form: Form, tile: Ints, parts: int | None = None) -> None:
         super().__init__(form, tile)
         view, simd, padded = form.view, form.simd, form.padded(tile)[:SUMMED]
         self.staging = Staging(form.needs, with_item(padded, CHANNEL, tile[SUMMED]))
@@ -194,7 +196,21 @@ class GradientSchedule(Schedule):
         per_tile = TASK_CYCLES + self.staging.cycles + self.panels * loading
         per_block = self.tiles * per_tile + self.panels * self.storing.cycles
         self._unparted_cycles = self.blocks * per_block + self.kernel_cycles
-        self.parts = self._most_parts(1)
+        self._fixed_parts = parts
+        self.parts = parts or self._most_parts(1)
+
+    def time(self, workers: int) -> float:
+        """The tile is the same on every machine, so one with many threads counts for a little."""
+        many = elapsed(self.cycles, self.blocks * self.tiles, ENOUGH_TASKS)
+        return super().time(workers) + many / 8
+
+    def with_tile(self, tile: Ints) -> Self:
+        return type(self)(self.form, tile, self._fixed_parts)
+
+    def for_this_machine(self) -> Self:
+        fixed = type(self)(self.form, self.tile, self._most_parts(PARALLEL_SLACK))
+        threads = self.form.cpu.threads
+        return fixed.refined(threads, range(BATCH)) if threads > USUAL_WORKERS else fixed
 
     def _cycles(self, parts: int) -> float:
         sharing = 3 * self.sums_bytes / BYTES_PER_CYCLE if parts > 1 else 0
@@ -226,7 +242,7 @@ class GradientSchedule(Schedule):
         return sum(self.scratch_sizes)
 
     def program(self) -> Program:
-        view, form, simd, parts = self.view, self.form, self.simd, self._most_parts(PARALLEL_SLACK)
+        view, form, simd, parts = self.view, self.form, self.simd, self.parts
         layouts = Layouts(
             tile=self.tile,
             staging=self.staging,
@@ -236,7 +252,7 @@ class GradientSchedule(Schedule):
             target_strides=(view.target if form.in_place else self.target).strides,
             target_panel_stride=self.target.size,
             phase_offset=lambda residues: 0,
-            epilogue=NO_EPILOGUE,
+            finish=Finish(NO_EPILOGUE, simd.dtype),
         )
         tiling = Tiling(view.target.sizes, view.spreads, self.tile, self.grid, view.summed)
         part_bytes, tasks = self.panels * self.sums_bytes, self.blocks * parts

@@ -92,6 +92,9 @@ class Schedule(ABC):
         too_large = max(1, self.private_bytes / MAX_PRIVATE_BYTES)
         return elapsed(cycles, self.tasks, workers) * too_large
 
+    def with_tile(self, tile: Ints) -> Self:
+        return type(self)(self.form, tile)
+
     def refined(self, workers: int, axes: range) -> Self:
         """Halve the tile along its best axis, for as long as that saves time."""
         best = self
@@ -100,11 +103,11 @@ class Schedule(ABC):
             for axis in axes:
                 half = round_up(ceil_div(best.tile[axis], 2), self.form.units[axis])
                 if half < best.tile[axis]:
-                    options.append(type(self)(self.form, with_item(best.tile, axis, half)))
+                    options.append(best.with_tile(with_item(best.tile, axis, half)))
             previous, best = best, min(options, key=lambda option: option.time(workers))
             if best is previous:
                 return best
 
+    @abstractmethod
     def for_this_machine(self) -> Self:
         """More tasks for more threads, as far as no sum changes its order."""
-        return self

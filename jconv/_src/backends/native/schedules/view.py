@@ -12,8 +12,9 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
-from jconv._src.backends.native.schedules.boxes import Box, Strided
-from jconv._src.core.geometry import Geometry, Ints, ceil_div
+from jconv._src.backends.native.codegen.integers import Packing
+from jconv._src.backends.native.schedules.boxes import CHANNEL, Box, Strided
+from jconv._src.core.geometry import Geometry, Ints, ceil_div, round_up, with_item
 from jconv._src.core.problem import ARRAYS, Problem
 
 
@@ -110,6 +111,7 @@ class Phase(NamedTuple):
 class View:
     problem: Problem
     transposed: bool
+    pack: int = 1  # Integer channels in one lane, which the view counts as one channel.
 
     @cached_property
     def lines(self) -> tuple[Line, ...]:
@@ -123,9 +125,14 @@ class View:
         return self.problem.geometry.groups
 
     @property
+    def stored_channels(self) -> int:
+        """The source's, per group. Several lanes' worth have been padded to whole lanes."""
+        count = self.problem.y_channels if self.transposed else self.problem.x_channels
+        return count if count < self.pack else round_up(count, self.pack)
+
+    @property
     def summed(self) -> int:
-        """The source's channels per group."""
-        return self.problem.y_channels if self.transposed else self.problem.x_channels
+        return ceil_div(self.stored_channels, self.pack)
 
     @property
     def made(self) -> int:
@@ -168,8 +175,16 @@ class View:
 
     @cached_property
     def source(self) -> Strided:
-        array = self._data("xy"[self.transposed], self.summed, [n.source for n in self.lines])
-        return array._replace(sizes=(*array.sizes[:2], *(n.read_size for n in self.lines)))
+        sizes = [line.source for line in self.lines]
+        dtype, _, strides, *_ = self._data("xy"[self.transposed], self.stored_channels, sizes)
+        channels = min(self.pack, self.stored_channels)
+        return Strided(
+            dtype,
+            (self.groups, self.summed, *(line.read_size for line in self.lines)),
+            with_item(strides, CHANNEL, strides[CHANNEL] * channels),
+            Packing(channels, channels > 1 and strides[CHANNEL] == 1),
+            strides[CHANNEL],
+        )
 
     @cached_property
     def target(self) -> Strided:
@@ -182,4 +197,6 @@ class View:
         order = tuple(axis for letter in self.problem.weight_order for axis in axes[letter])
         kernel = [line.kernel for line in self.lines[1:]]
         box = Box.packed((self.groups, self.made, self.summed, *kernel), order)
-        return Strided(self._dtype("w"), box.counts, box.strides)
+        return Strided(
+            "int32" if self.problem.is_integer else self._dtype("w"), box.counts, box.strides
+        )

@@ -1,0 +1,94 @@
+"""The dtypes of a float convolution, and the bias and activation that follow its sums."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jconv._src.arguments.activations import AwaitingActivation, activate_later, read_activation
+from jconv._src.arguments.operands import check_bias_shape, result_dtype
+from jconv._src.arguments.qarray import QArray
+from jconv._src.core.activations import Activation, as_function
+from jconv._src.core.dtypes import accumulation_dtype, common_dtype
+from jconv._src.core.epilogue import Epilogue
+from jconv._src.core.geometry import Geometry
+from jconv._src.core.layouts import per_channel
+from jconv._src.ops.layer import Layer
+
+
+class Finishing:
+    def __init__(
+        self, x: Any, weight: Any, bias: Any, activation: Activation, out_dtype: Any
+    ) -> None:
+        self.operand_dtype, self.dtype = result_dtype(out_dtype, x=x, weight=weight, bias=bias)
+        self.bias, self.weight = bias, weight
+        self.activation = read_activation(activation, self.operand_dtype)
+        self.sum_dtype = accumulation_dtype(common_dtype(self.operand_dtype, self.dtype))
+
+    def sums(self, layer: Layer, g: Geometry, x: Array, w: Array) -> Array:
+        """The layer's sums, unrounded."""
+        return layer.forward(g, *self._multiplied(x, w), self.sum_dtype)
+
+    def _multiplied(self, x: Array, w: Array) -> tuple[Array, Array]:
+        return x.astype(self.operand_dtype), w.astype(self.operand_dtype)
+
+    def _steps(self, layer: Layer, w: Array) -> tuple[Array | None, list[Array]]:
+        """An 8-bit weight as stored, with its zero point and scale, if a kernel can read it."""
+        weight = self.weight
+        is_stored = (
+            isinstance(weight, QArray) and weight.dtype.itemsize == 1 and weight.shape == w.shape
+        )
+        if not (is_stored and self.sum_dtype == np.float32):
+            return None, []
+        if not (parameters := layer.per_output_channel(weight)):
+            return None, []
+        channels = layer.output_channels(w)
+        return weight.values, [
+            jnp.broadcast_to(p.astype(np.float32), channels) for p in parameters[::-1]
+        ]
+
+    def result(
+        self,
+        layer: Layer,
+        g: Geometry,
+        x: Array,
+        w: Array,
+        restore_batch: Callable[[Array], Array] = lambda y: y,
+    ) -> Any:
+        """`finish` of `sums`, with as much as possible in one primitive."""
+        if layer.adds_borders(layer.forward_op):
+            return self.finish(g, self.sums(layer, g, x, w), restore_batch)
+        steps, extras = (
+            self._steps(layer, w) if jnp.issubdtype(x.dtype, jnp.floating) else (None, [])
+        )
+        if self.bias is not None:
+            check_bias_shape(self.bias.shape, layer.output_channels(w))
+            extras.append(self.bias.reshape(-1).astype(self.sum_dtype))
+        waits = self.activation is activate_later
+        epilogue = Epilogue(
+            self.bias is not None, None if waits else self.activation, steps is not None
+        )
+        x, w = (x, steps) if steps is not None else self._multiplied(x, w)
+        y = restore_batch(
+            layer.fused(g, x, w, self.sum_dtype if waits else self.dtype, epilogue, *extras)
+        )
+        return AwaitingActivation(y, None, self.dtype) if waits else y
+
+    def finish(
+        self,
+        g: Geometry,
+        sums: Array,
+        restore_batch: Callable[[Array], Array] = lambda y: y,
+        keep: Array | None = None,
+    ) -> Any:
+        if self.bias is not None:
+            check_bias_shape(self.bias.shape, sums.shape[g.channel_axis])
+            sums = sums + per_channel(g, self.bias).astype(sums.dtype)
+        result = AwaitingActivation(restore_batch(sums), keep, self.dtype)
+        return (
+            result
+            if self.activation is activate_later
+            else result.finish(as_function(self.activation))
+        )

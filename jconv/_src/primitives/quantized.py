@@ -1,0 +1,47 @@
+"""A whole quantized convolution as one primitive, so that a kernel can requantize in registers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jconv._src import compat
+from jconv._src.backends.native.entry import Native
+from jconv._src.planning.targets import target_of
+from jconv._src.primitives.convolutions import ConvCall, run
+from jconv._src.primitives.layers import batch_layer, layer_type
+from jconv._src.primitives.linear_op import PREFIX, MappedAxes
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizedCall(ConvCall):
+    definition: Callable[..., Array]  # The same in other operations, for the XLA back end.
+
+
+def quantized(call: QuantizedCall, *arrays: Array) -> Array:
+    """Takes the data, the weight and the operands of the call's Requantization."""
+    return _primitive.bind(*compat.vary_alike(arrays), call=call)
+
+
+def _lower(lowering: compat.Lowering, call: QuantizedCall, *arrays: Array) -> Array:
+    call, (x, w, _, w_zero, *_) = replace(call, target=target_of(lowering)), arrays
+    plan = call.plan(call.problem(call.forward_op, x, w))
+    if plan.backend != "native":
+        return call.definition(*arrays)
+    general = partial(
+        run, call.forward_op, replace(call, epilogue=replace(call.epilogue, is_symmetric=False))
+    )
+    if not isinstance(plan.recipe, Native) or plan.recipe.schedule.view.pack < 4:
+        return general(*arrays)
+    is_symmetric = jnp.all(w_zero == 128 * (w.dtype == np.uint8))
+    return lax.cond(is_symmetric, partial(run, call.forward_op, call), general, *arrays)
+
+
+def _batch(arrays: Sequence[Array], axes: MappedAxes, *, call: QuantizedCall) -> tuple[Array, int]:
+    return batch_layer(partial(quantized, call), call.definition, arrays, axes)
+
+
+_primitive = compat.define_primitive(PREFIX + "quantized", layer_type, _lower, _batch)

@@ -1,0 +1,123 @@
+"""Bias and activation run inside the kernel, and JAX's transformations see through them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from cases import assert_close, layer, normal
+from harness import NATIVE, Task, cpu_with, needs_native
+from transformations import TRANSFORMS
+
+import jconv
+from jconv._src.core.epilogue import Epilogue
+
+pytestmark = needs_native
+
+
+def sigmoid(y):
+    return np.exp(-np.logaddexp(0, -y))
+
+
+ACTIVATIONS = {
+    "relu": lambda y: np.maximum(y, 0),
+    "relu6": lambda y: np.clip(y, 0, 6),
+    "tanh": np.tanh,
+    "sigmoid": sigmoid,
+    "silu": lambda y: y * sigmoid(y),
+    jconv.Clip(-0.5, np.inf): lambda y: np.maximum(y, -0.5),
+    jconv.LeakyRelu(0.1): lambda y: np.where(y > 0, y, 0.1 * y),
+}
+every_activation = pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+
+
+@every_activation
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_every_kernel_applies_it(rng, activation, lanes):
+    for name, last in zip(NATIVE, (False, False, True, True), strict=True):
+        case = layer(rng, (1, 19, 9, 21), (19, 1, 3, 3), padding=1, groups=19, last=last)
+        task = Task(case, "conv", epilogue=Epilogue(True, activation), bias=normal(rng, 19))
+        result = task.run(task.plan(name, cpu_with(lanes)).recipe)
+        assert_close(result, ACTIVATIONS[activation](task.expected()))
+
+
+@every_activation
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_it_is_accurate_over_the_whole_range(activation, dtype):
+    magnitudes = np.concatenate(
+        [np.logspace(-30, 30, 500), np.linspace(0, 80, 1500), [np.inf, np.nan]]
+    )
+    x = np.concatenate([magnitudes, -magnitudes]).astype(dtype)
+    with jax.enable_x64():
+        y = jconv.conv(
+            x[None], np.ones((1, 1, 1), dtype), activation=activation, algorithm="planar"
+        )
+    with np.errstate(all="ignore"):
+        expected = ACTIVATIONS[activation](x.astype(np.longdouble)).astype(dtype)
+    np.testing.assert_allclose(y[0], expected, 4 * np.finfo(dtype).eps, 1e-35)
+
+
+@pytest.mark.parametrize("op", [jconv.conv, jconv.conv_transpose])
+def test_the_program_is_one_call(rng, op):
+    arrays = normal(rng, 2, 4, 9, 9), normal(rng, 4, 4, 3, 3), normal(rng, 4)
+    text = (
+        jax.jit(lambda *a: op(*a, stride=2, activation="silu")).lower(*arrays).compile().as_text()
+    )
+    assert text.count("custom-call(") == 1 and "fusion(" not in text
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("activation", ["relu", "relu6", "silu", jconv.Clip(-1, 1), None], ids=str)
+def test_transformations(rng, activation, transform):
+    def fused(x, w):
+        return jconv.conv(x, w, w[:, 0, 0], padding=1, activation=activation)
+
+    def apart(x, w):
+        y = jax.lax.conv(x, w, (1,), "SAME") + w[None, :, :1, 0]
+        return (
+            getattr(jax.nn, activation)(y)
+            if isinstance(activation, str)
+            else (activation or jnp.copy)(y)
+        )
+
+    x, w = normal(rng, 2, 3, 7), normal(rng, 4, 3, 3)
+    for outer in ("jit", "grad"):
+        results = [TRANSFORMS[outer](TRANSFORMS[transform](f))(x, w) for f in (fused, apart)]
+        assert_close(*results, 1e-4)
+
+
+def test_a_layer_is_linear_in_weight_and_bias_together(rng):
+    x, w, bias, dy = (
+        normal(rng, 2, 3, 7),
+        normal(rng, 4, 3, 3),
+        normal(rng, 4),
+        normal(rng, 2, 4, 5),
+    )
+    dw, dbias = jax.linear_transpose(lambda w, bias: jconv.conv(x, w, bias), w, bias)(dy)
+    assert_close(
+        (dw, dbias), (oracle.weight_grad(x, dy, (3,), (1,), ((0, 0),), (1,)), dy.sum((0, 2)))
+    )
+
+
+@pytest.mark.parametrize("op", [jconv.conv, jconv.conv_transpose])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_a_kernel_reads_narrow_operands_as_they_are(rng, op, dtype):
+    x, axis = normal(rng, 2, 6, 9).astype(dtype), int(op is jconv.conv_transpose)
+    w = jconv.quant.quantize(normal(rng, 6, 6, 3), axis=axis)
+    text = jax.jit(op).lower(x, w).compile().as_text()
+    assert (
+        text.count("custom-call(") == 1
+        and "f32[6,6,3]" not in text
+        and (dtype == np.float32 or "f32[2,6" not in text)
+    )
+
+    def step(x, scale, dequantized):
+        def loss(x, scale):
+            weight = jconv.quant.QArray(w.values, scale, w.zero_point, axis)
+            return op(x, weight.dequantize() if dequantized else weight, out_dtype="float32").sum()
+
+        return jax.value_and_grad(loss, (0, 1))(x, scale)
+
+    assert_close(
+        step(x, w.scale, False), step(x, w.scale, True), 1e-5 if dtype == np.float32 else 1e-2
+    )
