@@ -12,7 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import jax_ops, report, workloads
+import jconv
+from benchmarks import jax_ops, peak, report, workloads
 from benchmarks.timing import keep_freed_memory, race
 from benchmarks.workloads import Workload
 
@@ -61,7 +62,11 @@ def measure(row: Workload, mode: str, dtype: str, libraries: list[str]) -> repor
 
         for layout, run in onnx_ops.contestants(row, arrays):
             enter("onnxruntime", layout, run, expected)
-    return report.Result(row, mode, race(runs))
+    operands = arrays if cotangent is None else [cotangent, *arrays]
+    function = reference if cotangent is None else jax_ops.training(reference)
+    records = jconv.explain(function, *(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in operands))
+    size = sum(array.nbytes for array in (*operands, *expected))
+    return report.Result(row, mode, race(runs), sum(record.flops for record in records), size)
 
 
 def main() -> None:
@@ -98,6 +103,8 @@ def main() -> None:
     versions = ", ".join(f"{name} {version(name)}" for name in ["jax", *peers])
     print(f"{device.device_kind}, {args.dtype}, batches times {factor}; {versions}.")
     print("Milliseconds. Two figures in a cell are for channels first and channels last.")
+    if best := peak.measure():
+        print(f"Peak: {best.gflops:.0f} GFLOP/s in float32, and {best.gigabytes:.0f} GB/s.")
     for mode in dict.fromkeys(result.mode for result in results):
         print(f"\n{report.table(results, mode)}")
     print(f"\n{report.summary(results)}")

@@ -22,6 +22,8 @@ class Result:
     row: Workload
     mode: str
     times: dict[tuple[str, str], float]
+    flops: int = 0  # Of a direct sum.
+    bytes: int = 0  # Of the arguments and the results.
 
     def of(self, *libraries: str) -> list[float]:
         return [time for (library, _), time in self.times.items() if library in libraries]
@@ -48,13 +50,26 @@ def _header(*names: str) -> list[str]:
 
 
 def table(results: list[Result], mode: str) -> str:
-    lines = _header(mode, "jconv", "lax", "PyTorch", "ONNX Runtime", "against lax", "against peer")
+    lines = _header(
+        mode,
+        "jconv",
+        "lax",
+        "PyTorch",
+        "ONNX Runtime",
+        "against lax",
+        "against peer",
+        "GFLOP/s",
+        "GB/s",
+    )
     for result in results:
         if result.mode == mode:
             times = [_numbers(result.of(library)) for library in ("jconv", "lax")]
             times += [_numbers(sorted(result.of(peer))[:1]) for peer in PEERS]
             ratios = [_numbers(result.ratios(against), "x") for against in ("lax", "peer")]
-            lines.append(_line(result.row.name, *times, *ratios))
+            rates = [
+                _numbers([n / min(result.of("jconv")) / 1e6]) for n in (result.flops, result.bytes)
+            ]
+            lines.append(_line(result.row.name, *times, *ratios, *rates))
     return "\n".join(lines)
 
 

@@ -1,8 +1,10 @@
 """Check that cost grows with the work: time and memory at ten times the batch, and overheads."""
 
 import argparse
+import multiprocessing
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import jax
@@ -15,11 +17,10 @@ from benchmarks.timing import keep_freed_memory, race
 from benchmarks.workloads import Workload
 
 FACTOR = 10
-MEMORY_FLOOR = 256 << 20
 
 
-def _compile(row: Workload, last: bool, training: bool) -> tuple[float, float, Callable[[], Any]]:
-    """Seconds to compile, temporary memory as a share of its allowance, and a maker of calls."""
+def _compile(row: Workload, last: bool, training: bool) -> tuple[int, Callable[[], Any]]:
+    """The bytes of temporary memory, and a maker of calls."""
     form = jax_ops.with_jconv(row, last)
     arrays = form.arrange([np.broadcast_to(np.ones((), a[1]), a[0]) for a in row.input_types()])
     function: Callable[..., Any] = form.function
@@ -27,19 +28,16 @@ def _compile(row: Workload, last: bool, training: bool) -> tuple[float, float, C
         result = jax.eval_shape(function, *arrays)
         function = jax_ops.training(function)
         arrays = [np.broadcast_to(np.float32(1), result.shape), *arrays]
-    start = time.perf_counter()
     executable = (
         jax.jit(function).lower(*(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arrays)).compile()
     )
-    seconds = time.perf_counter() - start
     memory: Any = executable.memory_analysis()
-    allowance = max(MEMORY_FLOOR, 4 * (memory.argument_size_in_bytes + memory.output_size_in_bytes))
 
     def make_call() -> Callable[[], Any]:
         on_device = jax.device_put([np.ascontiguousarray(array) for array in arrays])
         return lambda: jax.block_until_ready(executable(*on_device))
 
-    return seconds, memory.temp_size_in_bytes / allowance, make_call
+    return memory.temp_size_in_bytes, make_call
 
 
 def eager_overhead() -> float:
@@ -53,22 +51,33 @@ def eager_overhead() -> float:
     return 1e3 * (times["jconv"] - times["lax"])
 
 
+def first_results(row: Workload, last: bool) -> list[float]:
+    """Seconds from tracing to a result, forward and then in training. Call it in a new process."""
+    jax.jit(lambda x: x + 1)(1).block_until_ready()  # JAX's own start is not jconv's.
+    seconds, start = [], time.perf_counter()
+    for mode in row.modes:
+        _compile(row, last, training=mode == "training")[1]()()
+        seconds.append(time.perf_counter() - start)
+    return seconds
+
+
 def main() -> None:
     keep_freed_memory()
     parser = argparse.ArgumentParser("python -m benchmarks.scaling", description=__doc__)
     parser.add_argument("rows", nargs="*", help="names or groups of workloads.json (default: all)")
     args = parser.parse_args()
     print(f"Channels first, then last. The last two columns are at {FACTOR} times the batch.\n")
-    print("| row | compile, s | training compile, s | time per FLOP | memory |")
+    print("| row | first result, s | in training, s | time per FLOP | temporary MB |")
     print("| --- " * 5 + "|")
     for row in workloads.select(args.rows):
         columns = []
         for last in (False, True):
-            seconds, _, small = _compile(row, last, training=False)
-            _, share, large = _compile(row.with_batch_times(FACTOR), last, training=False)
-            training = _compile(row, last, training=True)[0] if "training" in row.modes else np.nan
-            times = race({1: small(), FACTOR: large()}, turn_seconds=0.05)
-            columns.append((seconds, training, times[FACTOR] / times[1] / FACTOR, share))
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                forward, training, *_ = *process.submit(first_results, row, last).result(), np.nan
+            _, small = _compile(row, last, training=False)
+            memory, large = _compile(row.with_batch_times(FACTOR), last, training=False)
+            times = race({1: small(), FACTOR: large()}, turn_seconds=0.03)
+            columns.append((forward, training, times[FACTOR] / times[1] / FACTOR, memory / 1e6))
         cells = [
             "-" if np.isnan(first) else f"{first:.2f}, {last:.2f}"
             for first, last in zip(*columns, strict=True)

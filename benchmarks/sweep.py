@@ -51,7 +51,7 @@ def measure(row: Workload, last: bool, dtype: str, training: bool) -> tuple[str,
         raise SystemExit(f"{row.name}: jconv and lax disagree")
     times = race(runs, turn_seconds=0.002, rounds=1)
     best = min(times.values())
-    close = {name: run for name, run in runs.items() if times[name] < HOPELESS * best}
+    close = {n: run for n, run in runs.items() if n == "auto" or times[n] < HOPELESS * best}
     times |= race(close, turn_seconds=0.02)
     if is_behind(times):  # Three short rounds cannot tell a tenth from noise.
         times |= race(close, turn_seconds=0.03, rounds=15)

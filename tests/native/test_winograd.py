@@ -151,4 +151,5 @@ def test_it_is_chosen_only_where_it_is_allowed(rng):
     assert chosen(*image) == chosen(*signal) == "winograd"
     assert chosen(*image, causal=True) != "winograd"
     assert chosen(*image, precision=(jax.lax.Precision.HIGHEST,) * 2) != "winograd"
+    assert chosen((4, 3, 56, 56), (64, 3, 3, 3)) != "winograd"
     assert chosen(*signal, padding=0) != "winograd"

@@ -11,7 +11,8 @@ Pairs = tuple[Pair, ...]
 PADDING_NAMES = ("valid", "same", "same_upper", "same_lower", "causal")
 
 
-def ceil_div(a: int, b: int) -> int:
+def ceil_div(a: Any, b: Any) -> Any:
+    """Of ints, or of values in generated code."""
     return (a + b - 1) // b
 
 

@@ -3,7 +3,6 @@
 JAX's transformations see through it, to the linear op and the epilogue that define it.
 """
 
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -88,7 +87,7 @@ def _jvp(call: ConvCall, arrays: Sequence[Array], tangents: Sequence[Any]) -> tu
 
         def plain(moving: dict[int, Array]) -> Array:
             return _with_float_weight(
-                layer, call, *itertools.starmap(moving.get, enumerate(arrays))
+                layer, call, *(moving.get(i, a) for i, a in enumerate(arrays))
             )
 
         return jax.jvp(plain, (moving,), ({i: tangents[i] for i in moving},))

@@ -47,6 +47,7 @@ from jconv._src.core.target import Cpu, Target
 
 NAME = "winograd"
 MAX_POINTS = {1: 8, 2: 6}  # On each axis, by the number of axes. More would round too coarsely.
+FEWEST_CHANNELS = 16  # With fewer, real data is so uneven that the guard would often step in.
 MAX_DEPTH = 128  # Of a product, so that its weights stay in the first-level cache.
 TRANSFORM_CYCLES = 2.5  # For each point of each vector.
 PATCH_CYCLES, GUARD_CYCLES = 200, 2  # For each patch, and for each cell that it reads.
@@ -69,7 +70,8 @@ def plan(p: Problem, target: Target) -> Plan | str | None:
     if not isinstance(found, Plan):
         return None
     may_be_causal = g.rank == 1 and min(g.padding[0]) <= 0  # Its caller may have padded it.
-    return replace(found, cost=inf) if p.is_strict or may_be_causal else found
+    is_thin = (p.y_channels if p.op == "data_grad" else p.x_channels) < FEWEST_CHANNELS
+    return replace(found, cost=inf) if p.is_strict or may_be_causal or is_thin else found
 
 
 def _forms(view: View, simd: Simd, cpu: Cpu) -> Iterator[Form]:
@@ -77,7 +79,7 @@ def _forms(view: View, simd: Simd, cpu: Cpu) -> Iterator[Form]:
         return  # The guards look at the source, which should be x.
     plain = Blocked(view, simd, cpu)
     options = [[_Cut.of(line, shape) for shape in _filters(line)] for line in view.lines[1:]]
-    candidates = []
+    candidates: list[tuple[float, int, tuple[_Cut, ...]]] = []
     for cuts in itertools.product(*options):
         points = [cut.filter.points for cut in cuts if cut.filter != UNTRANSFORMED]
         if points and max(points) <= MAX_POINTS.get(len(points), 0):
@@ -261,7 +263,8 @@ class Winograd(Blocked):
         return layouts.weights.size + self._skewed(1) + piece * layouts.tile[SUMMED] * self.width
 
     def prepare(self, layouts: Layouts) -> Routine:
-        strides, rows = layouts.weights.strides[DEPTH:], []
+        strides = layouts.weights.strides[DEPTH:]
+        rows: list[Ints] = []
         for phase in self.view.phases():
             for piece in self._pieces(phase):
                 taps = [

@@ -6,7 +6,7 @@ An operator on a `Value` adds an instruction to its `Function`. The body of a `f
 
 import platform
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partialmethod
 from typing import Any, NamedTuple
@@ -279,7 +279,7 @@ class Function:
         kind = max(kinds, key=lambda kind: kind.lanes, default=WORD)
         return [self.typed(operand, kind) for operand in operands]
 
-    def where(self, condition: Value, a: Operand, b: Operand) -> Value:
+    def where(self, condition: Operand, a: Operand, b: Operand) -> Value:
         a, b = self.alike(a, b)
         return self.value(a.type, f"select {condition}, {a}, {b}")
 
@@ -403,7 +403,7 @@ def _real(kind: Type, number: float) -> str:
     return f"0x{struct.pack('>d', rounded).hex()}"
 
 
-def dot(first: Sequence[Operand], second: Sequence[Operand]) -> Operand:
+def dot(first: Iterable[Operand], second: Iterable[Operand]) -> Operand:
     return sum(a * b for a, b in zip(first, second, strict=True))
 
 

@@ -1,6 +1,6 @@
 """A routine is a dataclass that becomes a native function.
 
-Its `static` fields shape the code. The others are words that the code reads when it runs, so one
+Its `Static` fields shape the code. The others are words that the code reads when it runs, so one
 compiled routine serves every size of a layer. While `emit` writes the code, each such field holds
 a stand-in: a `Value` for an int, a `Table` for an array, and a function for another routine.
 """
@@ -8,8 +8,8 @@ a stand-in: a `Value` for an int, a `Table` for an array, and a function for ano
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import Any, NamedTuple, get_args, get_origin
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_origin
 
 import numpy as np
 
@@ -18,12 +18,10 @@ from jconv._src.backends.native.codegen.ir import Function, Operand, Pointer, Va
 FIND = "jconv_find"  # The runtime's function from a routine's key to its address.
 RESULT, SCRATCH, FIRST, SECOND, EXTRAS = range(5)  # The order of a call's buffers.
 
+T = TypeVar("T")
+Static = Annotated[T, "shapes the code"]
 Array2D = Any  # A NumPy array of integers, whose stand-in is a Table.
 Child = Any  # A Routine, whose stand-in calls it.
-
-
-def static() -> Any:
-    return field(metadata={"static": True})
 
 
 class Table(NamedTuple):
@@ -71,7 +69,7 @@ class Routine:
 def _map_words(node: Any, change: Callable[[Any], Any], top: bool = True) -> Any:
     """Replace each int, array and routine in the fields that are not static."""
     if is_dataclass(node) and (top or not isinstance(node, Routine)):
-        names = [item.name for item in fields(node) if not item.metadata]
+        names = [item.name for item in fields(node) if get_origin(item.type) is not Annotated]
         parts = {name: _map_words(getattr(node, name), change, False) for name in names}
         return replace(node, **parts)  # type: ignore[type-var]
     if isinstance(node, tuple):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jconv._src.backends.native.codegen.ir import Value, dot
-from jconv._src.backends.native.codegen.routine import Array2D, Body, Child, Routine, static
+from jconv._src.backends.native.codegen.routine import Array2D, Body, Child, Routine, Static
 from jconv._src.backends.native.codegen.vectors import Simd
 from jconv._src.backends.native.kernels.tiles import Tile, Walk
 from jconv._src.core.geometry import ceil_div
@@ -28,8 +28,8 @@ class Panels:
 class BlockedSum(Routine):
     """A product whose rows are positions, and whose depth is summed channels and taps."""
 
-    simd: Simd = static()
-    target_dtype: str = static()
+    simd: Static[Simd]
+    target_dtype: Static[str]
     product: Child
     walk: Walk
     panels: Panels
@@ -63,8 +63,8 @@ class BlockedSum(Routine):
 class BlockedGradient(Routine):
     """The same product with rows and depth exchanged."""
 
-    simd: Simd = static()
-    target_dtype: str = static()
+    simd: Static[Simd]
+    target_dtype: Static[str]
     product: Child
     walk: Walk
     panels: Panels

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jconv._src.backends.native.codegen.integers import Packing, vectors_for
 from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value
-from jconv._src.backends.native.codegen.routine import Body, Routine, static
+from jconv._src.backends.native.codegen.routine import Body, Routine, Static
 from jconv._src.backends.native.codegen.vectors import Lanes, Simd, Vectors, transposed, woven
 from jconv._src.backends.native.kernels.epilogues import Cell, Finish, Finisher
 from jconv._src.core.epilogue import Epilogue, Requantization
@@ -21,9 +21,9 @@ AXES = 6
 
 
 class Axis(NamedTuple):
-    """One loop. Cell i of the tile is cell `origin[index] * scale + i * step` of the array."""
+    """One loop. Cell i of the tile is cell `origin[coordinate] * scale + i * step` of the array."""
 
-    index: int
+    coordinate: int
     scale: int  # Above 1 where inner axes have been merged into this one.
     size: int  # Of the array.
     count: int  # type: ignore[assignment]  # Of the tile.
@@ -32,6 +32,10 @@ class Axis(NamedTuple):
     tile_stride: int
     channel_stride: int  # For the epilogue.
     is_across: int = 0  # 1 for the axis that a transposing copy swaps with the innermost.
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.array_stride, self.tile_stride, self.channel_stride
 
 
 class Row(NamedTuple):
@@ -47,10 +51,10 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Copy(Routine):
-    simd: Simd = static()
-    dtype: str = static()  # Of the array.
-    pitch: int = static()  # The array's elements from lane to lane, or 0 if it is not compiled in.
-    transposes: bool = static()
+    simd: Static[Simd]
+    dtype: Static[str]  # Of the array.
+    pitch: Static[int]  # The array's elements from lane to lane, or 0 if it is not compiled in.
+    transposes: Static[bool]
     axes: tuple[Axis, ...]  # Outermost first.
 
     def _pitch(self) -> Operand:
@@ -60,7 +64,7 @@ class Copy(Routine):
         array, tile, channel = array.to(self.dtype), tile.to(self.simd.dtype), f.word(0)
         spans = []
         for axis in self.axes:
-            start = origin.to("int64")[axis.index] * axis.scale
+            start = origin.to("int64")[axis.coordinate] * axis.scale
             array, channel = (
                 array + start * axis.array_stride,
                 channel + start * axis.channel_stride,
@@ -82,7 +86,7 @@ class Copy(Routine):
                 if self.transposes:
                     pick = partial(f.where, axis.is_across > 0)
                     here |= axis.is_across > 0
-                    across = Axis(*map(pick, axis._replace(count=axis.count - i), across))
+                    across = Axis._make(map(pick, axis._replace(count=axis.count - i), across))
                     inside_across = Lanes(*map(pick, (low - i, high - i), inside_across))
                 exists &= here
             inside = Lanes(spans[-1].low, f.where(exists, spans[-1].high, 0))
@@ -96,7 +100,7 @@ class Copy(Routine):
 class Load(Copy):
     """Fills the whole tile, with zeros where the array has no cell."""
 
-    packing: Packing = static()
+    packing: Static[Packing]
     channel_stride: int  # Between the integers that share a lane.
 
     def _stop(self, axis: Axis, inside: Lanes) -> Operand:
@@ -153,9 +157,9 @@ class Load(Copy):
 class Store(Copy):
     """Writes the cells that the array has, through the epilogue. Reads up to a vector too far."""
 
-    epilogue: Epilogue | Requantization = static()
-    lanes_are_channels: bool = static()
-    planes: int = static()  # The cells of a run come from this many planes of the tile in turn.
+    epilogue: Static[Epilogue | Requantization]
+    lanes_are_channels: Static[bool]
+    planes: Static[int]  # The cells of a run come from this many planes of the tile in turn.
     plane_stride: int
 
     def _stop(self, axis: Axis, inside: Lanes) -> Operand:
@@ -186,12 +190,12 @@ class Store(Copy):
             spilled = f.array(self.simd.dtype, lanes * lanes)
             for r, run in enumerate(runs):
                 (spilled + r * lanes).store(run)
-            for r in f.loop(0, f.minimum(row.inside_across.high, lanes)):
+            for n in f.loop(0, f.minimum(row.inside_across.high, lanes)):
                 moved = row._replace(
-                    array=row.array + r * (row.across.array_stride * row.across.step),
-                    channel=row.channel + r * row.across.channel_stride,
+                    array=row.array + n * (row.across.array_stride * row.across.step),
+                    channel=row.channel + n * row.across.channel_stride,
                 )
-                put(moved, j, (spilled + r * lanes).load(lanes), is_whole)
+                put(moved, j, (spilled + n * lanes).load(lanes), is_whole)
 
         step, width = across if self.transposes else straight, lanes * self.planes
         for row in self._rows(f, array, tile, origin):

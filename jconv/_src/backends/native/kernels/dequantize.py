@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from jconv._src.backends.native.codegen.ir import Pointer, Value, dot
-from jconv._src.backends.native.codegen.routine import EXTRAS, Body, Routine, static
+from jconv._src.backends.native.codegen.routine import EXTRAS, Body, Routine, Static
 from jconv._src.backends.native.codegen.vectors import Lanes, Simd, Vectors
 from jconv._src.core.geometry import Ints, with_item
 
 
 @dataclass(frozen=True)
 class Dequantize(Routine):
-    simd: Simd = static()
-    lanes_axis: int = static()  # Of the groups, the made channels and the terms.
+    simd: Static[Simd]
+    lanes_axis: Static[int]  # Of the groups, the made channels and the terms.
     strides: Ints  # Along those.
     channel_strides: Ints
     taps: int

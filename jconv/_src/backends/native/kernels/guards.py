@@ -19,10 +19,9 @@ from jconv._src.backends.native.codegen.ir import (
     Pointer,
     Type,
     Value,
-    Variable,
     dot,
 )
-from jconv._src.backends.native.codegen.routine import Body, Routine, Table, static
+from jconv._src.backends.native.codegen.routine import Body, Routine, Static, Table
 from jconv._src.backends.native.codegen.vectors import Simd, Vectors
 from jconv._src.backends.native.kernels.tiles import Six, Tile, Walk
 from jconv._src.backends.native.schedules.boxes import Box
@@ -41,7 +40,7 @@ Patches = Annotated[Table, 5]  # Offsets in source and target; the positions lef
 class Measure(Routine):
     """Writes each staged cell's largest magnitude over the channels, at its offset in vectors."""
 
-    simd: Simd = static()
+    simd: Static[Simd]
     window: Window
     box: Box
     gaps: Ints
@@ -61,7 +60,7 @@ class Measure(Routine):
                 axes = zip(corner[2:], index, self.gaps[2:], self.sizes[2:], strict=True)
                 for start, i, gap, size in axes:
                     exists &= (start + i * gap >= 0) & (start + i * gap < size)
-                outside = self.padding.cast("trunc", "i32")  # type: ignore[attr-defined]
+                outside = f.word(self.padding).cast("trunc", "i32")
                 magnitudes.to("int32")[at // lanes] = f.where(
                     exists, largest.get().reduce("smax"), outside
                 )
@@ -143,14 +142,17 @@ def needs_direct_sum(
         is_bad = (least.get().equals(0) & (most.get() > 0)) | (most.get() >= MAX_MAGNITUDE)
         found.set(found.get() | is_bad.reduce("or"))
     for (tap,) in taps.rows():
-        seen, channel = f.variable(zeros), f.variable(0)
-
-        def is_blank(seen: Variable = seen) -> Value:
-            return (seen.get() & MAGNITUDE).reduce("or").equals(0)
-
-        with f.repeat_while(lambda channel=channel: is_blank() & (channel.get() < channels)):
-            for column in f.loop(0, made, v.lanes):
-                seen.set(seen.get() | (bits + channel.get() * stride + tap + column).load(v.lanes))
-            channel.set(channel.get() + 1)
-        found.set(found.get() | is_blank())
+        found.set(found.get() | _is_blank(v, bits + tap, channels, stride, made))
     return found.get()
+
+
+def _is_blank(v: Vectors, tap: Pointer, channels: Operand, stride: Operand, made: Value) -> Value:
+    """Stops at the first channel with a weight that is not 0."""
+    f = v.f
+    is_blank, channel = f.variable(f.word(1) > 0), f.variable(0)
+    with f.repeat_while(lambda: is_blank.get() & (channel.get() < channels)):
+        for column in f.loop(0, made, v.lanes):
+            magnitudes = (tap + channel.get() * stride + column).load(v.lanes) & MAGNITUDE
+            is_blank.set(is_blank.get() & magnitudes.reduce("or").equals(0))
+        channel.set(channel.get() + 1)
+    return is_blank.get()

@@ -28,19 +28,20 @@ class ListLines(Copy):
         return inside.high
 
     def emit(self, f: Body, array: Pointer, origin: Pointer) -> None:
-        header, pitch, together = f.private.to("int64"), self._pitch(), self.simd.width // 8
-        end, limit = f.variable(header[END]), header[LIMIT]
-        steps = f.literal(Type("i64", together), range(0, together * LINE_BYTES, LINE_BYTES))
+        pitch = self._pitch()
         for row in self._rows(f, array, array, origin):
             low, high = row.inside
             with f.when(low < high):
-                last = (row.array + (high - 1) * pitch).as_word()
-                first = (row.array + low * pitch).as_word() & -LINE_BYTES
-                stop = f.minimum(limit, end.get() + 8 * ((last - first) // LINE_BYTES + 1))
-                for at in f.loop(0, stop - end.get(), 8 * together):
-                    f.pointer(end.get() + at).store(steps + (first + at * (LINE_BYTES // 8)))
-                end.set(stop)
-        header[END] = end.get()
+                list_range(f, row.array + low * pitch, row.array + (high - 1) * pitch)
+
+
+def list_range(f: Body, first: Pointer, last: Pointer) -> None:
+    header, start, together = f.private.to("int64"), first.as_word() & -LINE_BYTES, LINE_BYTES // 8
+    end, steps = header[END], range(0, together * LINE_BYTES, LINE_BYTES)
+    stop = f.minimum(header[LIMIT], end + 8 * ((last.as_word() - start) // LINE_BYTES + 1))
+    for at in f.loop(0, stop - end, LINE_BYTES):
+        f.pointer(end + at).store(f.literal(Type("i64", together), steps) + (start + at * together))
+    header[END] = stop
 
 
 class Prefetcher:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jconv._src.backends.native.codegen.integers import IntegerVectors, vectors_for
 from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, Variable
-from jconv._src.backends.native.codegen.routine import Body, Routine, Table, static
+from jconv._src.backends.native.codegen.routine import Body, Routine, Static, Table
 from jconv._src.backends.native.codegen.vectors import Simd, Vectors
 from jconv._src.backends.native.kernels.epilogues import Cell, Ending, Finish, Finisher, values_of
 from jconv._src.backends.native.kernels.prefetch import Prefetcher
@@ -58,9 +58,9 @@ class Product(Routine):
     for each (a, r) in `rows`. It reads whole blocks of columns from `vectors`.
     """
 
-    simd: Simd = static()
-    block: Block = static()
-    finish: Finish = static()
+    simd: Static[Simd]
+    block: Static[Block]
+    finish: Static[Finish]
 
     def emit(
         self,
@@ -90,7 +90,7 @@ class Product(Routine):
             def cell_at(index: Sequence[Operand], is_full: bool) -> Cell:
                 r, n = index
                 at = column + n * v.lanes
-                count = f.where(first + r < rows.length, columns - at, 0)
+                count: Operand = f.where(first + r < rows.length, columns - at, 0)
                 if is_full:
                     count = columns - at if n == self.block.vectors - 1 else None
                 return Cell(sums + row(r)[1] + at, channel + at, count)

@@ -16,7 +16,7 @@ import numpy as np
 
 from jconv._src.backends.native.codegen.integers import vectors_for
 from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, dot
-from jconv._src.backends.native.codegen.routine import Array2D, Body, Routine, static
+from jconv._src.backends.native.codegen.routine import Array2D, Body, Routine, Static
 from jconv._src.backends.native.codegen.vectors import Cells, Simd, Vectors
 from jconv._src.backends.native.kernels.epilogues import Cell, Ending, Finish, Finisher, values_of
 from jconv._src.backends.native.kernels.prefetch import Prefetcher
@@ -101,13 +101,13 @@ def _fits(cells: Cells, count: Operand) -> Value:
 
 @dataclass(frozen=True)
 class SlidingKernel(Routine):
-    simd: Simd = static()
-    slide: Slide = static()
-    in_place: InPlace | None = static()
-    finish: Finish = static()
+    simd: Static[Simd]
+    slide: Static[Slide]
+    in_place: Static[InPlace | None]
+    finish: Static[Finish]
     walk: Walk
     sizes: Ints  # Of the source.
-    reach: tuple[Ints, Ints]  # The least and the greatest offset on each spatial axis.
+    reach: tuple[Ints, ...]  # The least and the greatest offset on each spatial axis.
     steps: Ints  # Its cells from position to position.
     cell_stride: int  # Along the block's axis, in the source.
     tap_stride: int  # From one tap of a piece to the next, in the weights.
@@ -285,7 +285,8 @@ class SlidingGradient(SlidingKernel):
     def _add_block(
         self, v: Vectors, totals: np.ndarray, inputs: Strip, factors: Strip, is_clear: bool
     ) -> None:
-        (length, chains), unread, rows = totals.shape, factors.read(v, is_clear), []
+        (length, chains), unread = totals.shape, factors.read(v, is_clear)
+        rows: list[Value] = []
         for value, uses in zip(inputs.read(v, is_clear), self.slide.uses(length), strict=True):
             for row, tap in uses:
                 if row == len(rows):

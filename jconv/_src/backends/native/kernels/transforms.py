@@ -4,16 +4,17 @@ A long kernel is cut into pieces, whose transforms lie side by side like more ch
 """
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from math import prod
 from typing import Annotated
 
 import numpy as np
 
 from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, dot
 from jconv._src.backends.native.codegen.minimal_filtering import Filter, matrices, transform
-from jconv._src.backends.native.codegen.routine import Array2D, Body, Routine, Table, static
+from jconv._src.backends.native.codegen.routine import Array2D, Body, Routine, Static, Table
 from jconv._src.backends.native.codegen.vectors import Simd, Vectors
 from jconv._src.backends.native.kernels.epilogues import Cell, Ending, Finish, Finisher
 from jconv._src.backends.native.kernels.guards import Patches, needs_direct_sum
@@ -23,9 +24,14 @@ Filters = tuple[Filter, ...]  # One for each spatial axis.
 MISSING = -1  # The offset of a tap that a piece does not have.
 
 
-def _gathered(shape: Ints, read: Callable[[int, Ints], Value]) -> np.ndarray:
-    values = [read(n, index) for n, index in enumerate(np.ndindex(shape))]
+def _read_grid(v: Vectors, start: Pointer, shape: Ints, strides: Sequence[Operand]) -> np.ndarray:
+    values = [v.read(start + dot(index, strides)) for index in np.ndindex(shape)]
     return np.array(values, object).reshape(shape)
+
+
+def _read_points(v: Vectors, start: Pointer, filters: Filters, stride: Operand) -> np.ndarray:
+    shape = tuple(axis.points for axis in filters)
+    return _read_grid(v, start, (prod(shape),), [stride]).reshape(shape)
 
 
 @dataclass(frozen=True)
@@ -40,9 +46,9 @@ class Points:
 class ToPoints(Routine):
     """Transforms patches of the source; or for a gradient, of the target."""
 
-    simd: Simd = static()
-    filters: Filters = static()
-    of_target: bool = static()
+    simd: Static[Simd]
+    filters: Static[Filters]
+    of_target: Static[bool]
     cell_strides: Ints
     points: Points
     channels: int
@@ -57,9 +63,7 @@ class ToPoints(Routine):
             (patches.length, pieces.length, self.channels), (1, 1, v.lanes)
         ):
             start = data + (patches.row(patch)[self.of_target] + pieces.row(piece)[0] + channel)
-            cells = _gathered(
-                shape, lambda _, index, at=start: v.read(at + dot(index, self.cell_strides))
-            )
+            cells = _read_grid(v, start, shape, self.cell_strides)
             # The lanes beyond a piece's channels are overwritten by the next piece.
             first = to + (patch * self.points.patch + piece * self.channels + channel)
             for n, value in enumerate(transform(by_axis, cells).flat):
@@ -68,9 +72,9 @@ class ToPoints(Routine):
 
 @dataclass(frozen=True)
 class FromPoints(Routine):
-    simd: Simd = static()
-    filters: Filters = static()
-    finish: Finish = static()
+    simd: Static[Simd]
+    filters: Static[Filters]
+    finish: Static[Finish]
     points: Points
     cell_strides: Ints
     spacing: Ints
@@ -105,8 +109,7 @@ class FromPoints(Routine):
                 )
 
             start = products + (patch * self.points.patch + column)
-            shape = tuple(axis.points for axis in self.filters)
-            points = _gathered(shape, lambda n, _: v.read(start + n * self.points.point))
+            points = _read_points(v, start, self.filters, self.points.point)
             outputs = transform([matrices(axis).outputs.T for axis in self.filters], points)
             is_full = exists([n - 1 for n in outputs.shape]) & (column + v.lanes <= made)
             finisher.write_block(outputs, ending, is_full, cell_at)
@@ -119,8 +122,8 @@ class FromPoints(Routine):
 class WeightTransform(Routine):
     """A panel holds the packed taps, a flag that rules Winograd out, and the transformed taps."""
 
-    simd: Simd = static()
-    filters: Filters = static()
+    simd: Static[Simd]
+    filters: Static[Filters]
     pieces: Array2D  # Each one's offset among the points, then that of each of its taps.
     live_taps: Array2D
     channels: int
@@ -162,9 +165,9 @@ class WeightsFromPoints(WeightTransform):
     """Adds a gradient's sums at the points to those that were made directly."""
 
     def emit(self, f: Body, panel: Pointer, made: Value) -> None:
-        v, shape = Vectors(f, self.simd), tuple(axis.points for axis in self.filters)
+        v = Vectors(f, self.simd)
         for taps, offsets, first in self._each(f, panel.to(self.simd.dtype)):
-            points = _gathered(shape, lambda n, _, at=first: v.read(at + n * self.point_stride))
+            points = _read_points(v, first, self.filters, self.point_stride)
             values = transform([matrices(axis).taps.T for axis in self.filters], points)
             for at, value in zip(offsets, values.flat, strict=True):
                 with f.when(at > MISSING):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jconv._src.backends.native.codegen.ir import Pointer, Value, dot
-from jconv._src.backends.native.codegen.routine import Array2D, Body, Child, Routine, Table, static
+from jconv._src.backends.native.codegen.routine import Array2D, Body, Child, Routine, Static, Table
 from jconv._src.backends.native.codegen.vectors import Simd
 from jconv._src.backends.native.kernels.blocked import Panels
 from jconv._src.backends.native.kernels.guards import Sorted, Sorter
@@ -14,8 +14,8 @@ from jconv._src.core.geometry import Ints
 
 @dataclass(frozen=True)
 class WinogradKernel(Routine):
-    simd: Simd = static()
-    target_dtype: str = static()
+    simd: Static[Simd]
+    target_dtype: Static[str]
     measure: Child
     sorter: Sorter
     to_points: Child

@@ -92,8 +92,8 @@ def _new_job(frame: Pointer, words: Pointer) -> Pointer:
     for side, start, count in [(Frame.RESULTS, RESULT, 2), (Frame.OPERANDS, FIRST, operands)]:
         for index in f.loop(0, count):
             job[Job.BUFFERS + start + index] = frame.follow(side).follow(index)[xla_ffi.BUFFER_DATA]
-    for index in range(Job.WORDS):
-        job[index] = words[index]
+    for word in range(Job.WORDS):
+        job[word] = words[word]
     job[Job.WORDS], job[Job.HOLDERS] = words.as_word(), words[Header.WORKERS]
     return job
 

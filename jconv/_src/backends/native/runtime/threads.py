@@ -43,7 +43,7 @@ def _add(job: Pointer, field: Operand, amount: int = 1) -> Value:
     return job.f.value(WORD, f"atomicrmw add {(job + field).address}, i64 {amount} acq_rel")
 
 
-def wait_for(job: Pointer, tasks: Value) -> None:
+def wait_for(job: Pointer, tasks: Operand) -> None:
     f, spins = job.f, job.f.variable(0)
     done = f"load atomic i64, {(job + Job.DONE).address} acquire, align 8"
     with f.repeat_while(lambda: f.value(WORD, done) < tasks):

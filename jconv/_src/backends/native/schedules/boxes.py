@@ -83,7 +83,9 @@ class Transfer:
         self.axes = _merged(sorted(axes, key=lambda axis: -axis.array_stride), shifted)
         contiguous = max(self.axes, key=lambda axis: (axis.tile_stride == 1, axis.count))
         nearest = min(self.axes, key=lambda a: (min(a.count, a.size) == 1, a.array_stride * a.step))
-        choices = [(contiguous, None)] + [(nearest, contiguous)] * (nearest != contiguous)
+        choices: list[tuple[Axis, Axis | None]] = [(contiguous, None)]
+        if nearest != contiguous:
+            choices.append((nearest, contiguous))
         self.inner, self.across = min(choices, key=lambda choice: self._shuffle_cycles(*choice))
 
     def _as_innermost(self, axis: Axis) -> Axis:
@@ -145,8 +147,7 @@ class Transfer:
             length, outer = axes[-1].array_stride // inner.array_stride, axes[-1]
             if length > 2 * inner.size or min(outer.count, outer.size) <= 1:
                 break
-            scaled = (length * value for value in axes.pop()[1:4])
-            inner = Axis(outer.index, *scaled, 1, inner.array_stride, 0, 0)
+            inner = _spanning(axes.pop(), inner._replace(step=1), length)
         is_sparse = inner.array_stride * inner.step * itemsize(self.dtype) > LINE_BYTES
         axes = [*axes, inner, *[ONCE] * is_sparse][-AXES:]
         return ListLines(self.simd, self.dtype, 0, False, (*[ONCE] * (AXES - len(axes)), *axes))
@@ -166,12 +167,18 @@ class Transfer:
         )
 
 
+def _spanning(outer: Axis, inner: Axis, length: int) -> Axis:
+    """The outer axis, counted in cells of an inner one of this length."""
+    sizes = {name: length * getattr(outer, name) for name in ("scale", "size", "count")}
+    return inner._replace(coordinate=outer.coordinate, **sizes)
+
+
 def _merged(axes: list[Axis], shifted: Sequence[bool]) -> list[Axis]:
     """Join each axis that is copied whole to the one outside it, where both sides allow it."""
     merged: list[Axis] = []
     for inner in axes:
         n = inner.count
-        is_whole = n == inner.size and inner.step == 1 and not shifted[inner.index]
+        is_whole = n == inner.size and inner.step == 1 and not shifted[inner.coordinate]
         if is_whole and n == 1 and inner.tile_stride != 1:
             continue
         outer = merged[-1] if merged else None
@@ -179,9 +186,9 @@ def _merged(axes: list[Axis], shifted: Sequence[bool]) -> list[Axis]:
             is_whole
             and outer
             and outer.step == 1
-            and outer[5:8] == tuple(n * s for s in inner[5:8])
+            and outer.strides == tuple(n * stride for stride in inner.strides)
         ):
-            merged[-1] = Axis(outer.index, *(n * value for value in outer[1:4]), *inner[4:])
+            merged[-1] = _spanning(outer, inner, n)
         else:
             merged.append(inner)
     return merged

@@ -17,7 +17,7 @@ from jconv._src.backends.native.codegen.vectors import LINE_BYTES
 from jconv._src.backends.native.kernels.copies import AXES, Store
 from jconv._src.backends.native.kernels.dequantize import Dequantize
 from jconv._src.backends.native.kernels.epilogues import Finish
-from jconv._src.backends.native.kernels.prefetch import clear_lines
+from jconv._src.backends.native.kernels.prefetch import clear_lines, list_range
 from jconv._src.backends.native.kernels.product import MAX_VECTORS
 from jconv._src.backends.native.runtime.program import Program, Stage
 from jconv._src.backends.native.schedules.boxes import (
@@ -119,6 +119,7 @@ class Forward(Routine):
     window: Window
     packer: Packer
     are_weights_shared: int
+    streamed_weight_bytes: int  # Of a pass, if they are shared and too many to stay in cache.
     kernel: Child
     store: Child | None
     target_lines: Child
@@ -159,7 +160,8 @@ class Forward(Routine):
         clear_lines(f, self.prefetched_lines)
         task, share = unravel(task * tiling.grid[SUMMED] + share + 1, (0, tiling.grid[SUMMED]))
         with f.when(self.prefetched_lines > 0):
-            origin, extent = tiling.place(f, unravel(task, tiling.grid[:SUMMED]))
+            index = unravel(task, tiling.grid[:SUMMED])
+            origin, extent = tiling.place(f, index)
             channel = share * tiling.tile[SUMMED]
             self.window.foresee(f, [origin[GROUP], channel, *origin[BATCH:]])
             with f.when(share < 1):
@@ -168,6 +170,11 @@ class Forward(Routine):
             with f.when(self.are_weights_shared < 1):
                 for made in f.loop(0, extent[CHANNEL], packer.panel):
                     packer.foresee(f, origin[GROUP], origin[CHANNEL] + made, channel)
+            with f.when(self.streamed_weight_bytes > 0):
+                weights = self._shared(
+                    f, index[GROUP] * tiling.grid[SUMMED] + share, origin[CHANNEL]
+                )
+                list_range(f, weights, weights + self.streamed_weight_bytes)
 
     def _shared(self, f: Body, row: Value, made: Value) -> Pointer:
         panel = row * ceil_div(self.packer.made, self.packer.panel) + made // self.packer.panel
@@ -333,11 +340,16 @@ class ForwardSchedule(Schedule):
         tiling = Tiling(view.target.sizes, view.spreads, self.tile, self.grid, view.summed)
         packer = self._packer(layouts)
         private = self.private_space()
+        is_streamed = (
+            self.are_weights_shared
+            and self.all_panels * self.panel_bytes > form.cpu.cache_bytes / 2
+        )
         forward = Forward(
             tiling=tiling,
             window=self.staging.window(),
             packer=packer,
             are_weights_shared=int(self.are_weights_shared),
+            streamed_weight_bytes=self.panels * self.panel_bytes * is_streamed,
             kernel=form.kernel(layouts),
             store=output.store(),
             target_lines=output.transfer.lines(),

@@ -20,7 +20,7 @@ from jconv._src.backends.native.codegen.routine import (
     Body,
     Child,
     Routine,
-    static,
+    Static,
 )
 from jconv._src.backends.native.codegen.vectors import LINE_BYTES, Simd
 from jconv._src.backends.native.kernels.epilogues import Finish
@@ -58,7 +58,7 @@ PARALLEL_SLACK = 1.02  # What the usual workers may lose so that more of them wo
 class Gather(Routine):
     """Adds up the parts of one panel, and writes it to the result."""
 
-    simd: Simd = static()
+    simd: Static[Simd]
     store: Child
     parts: int
     part_bytes: int

@@ -18,6 +18,7 @@ from jconv._src.backends.native.schedules.boxes import (
     BATCH,
     CHANNEL,
     DEPTH,
+    WIDTH,
     Box,
     Transfer,
     in_whole_vectors,
@@ -60,7 +61,7 @@ class Window:
     """At run time: a box for each combination of runs, or no copy at all."""
 
     load: Child | None
-    lines: Child | None
+    lines: Child
     boxes: Array2D  # The start of each on the three spatial axes.
     box_bytes: int
     steps: Ints
@@ -165,8 +166,12 @@ class Staging:
 
     @property
     def cycles(self) -> float:
-        transfer = self._transfer
-        return self.box_count * (transfer.streaming_cycles if self.in_place else transfer.cycles)
+        if not self.in_place:
+            return self.box_count * self._transfer.cycles
+        # The rows that a tile shares with the one before it are mostly still in the cache.
+        rows = prod(self.box.counts[DEPTH:WIDTH])
+        new_rows = min(rows, prod(map(operator.mul, self.counts[DEPTH:WIDTH], self.jumps[DEPTH:])))
+        return self.box_count * self._transfer.streaming_cycles * (0.25 + 0.75 * new_rows / rows)
 
     def window(self) -> Window:
         source = self.needs.view.source
