@@ -18,6 +18,11 @@ from benchmarks.timing import keep_freed_memory, race
 from benchmarks.workloads import Workload
 
 GPU_BATCH_FACTOR = 16
+FORMS: dict[str, Callable[..., jax_ops.Form]] = {
+    "jconv": jax_ops.with_jconv,
+    "xla": jax_ops.without_native,
+    "lax": jax_ops.with_lax,
+}
 
 
 def measure(row: Workload, mode: str, dtype: str, libraries: list[str]) -> report.Result:
@@ -38,7 +43,7 @@ def measure(row: Workload, mode: str, dtype: str, libraries: list[str]) -> repor
         elif (library, row.group) != ("onnxruntime", "int8"):  # Some of its int8 kernels saturate.
             raise SystemExit(f"{row.name}: {library} ({layout}) and jconv disagree in {mode}")
 
-    for library, build in [("jconv", jax_ops.with_jconv), ("lax", jax_ops.with_lax)]:
+    for library, build in FORMS.items():
         for layout in ("first", "last") if library in libraries else ():
             form = build(row, layout == "last")
             if cotangent is None:
@@ -75,7 +80,7 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", help="names or groups of workloads.json (default: all)")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--mode", choices=["forward", "training"], help="default: both")
-    parser.add_argument("--skip", nargs="+", choices=["lax", *report.PEERS], default=[])
+    parser.add_argument("--skip", nargs="+", choices=["xla", "lax", *report.PEERS], default=[])
     parser.add_argument(
         "--batch-factor", type=int, help=f"default: 1, or {GPU_BATCH_FACTOR} on a GPU"
     )
@@ -88,7 +93,7 @@ def main() -> None:
         jax.config.update("jax_default_matmul_precision", "highest")
     factor = args.batch_factor or (1 if device.platform == "cpu" else GPU_BATCH_FACTOR)
     peers = [peer for peer in report.PEERS if peer not in args.skip and find_spec(peer)]
-    libraries = ["jconv", *({"lax"} - set(args.skip)), *peers]
+    libraries = [*(FORMS.keys() - set(args.skip)), *peers]
     jobs = [
         (row.with_batch_times(factor), mode)
         for row in rows

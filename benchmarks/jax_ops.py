@@ -1,7 +1,7 @@
 """Each workload as a JAX function: with jconv, and as a user would write it with `jax.lax`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -190,3 +190,13 @@ def agrees(actual: Any, expected: Any) -> bool:
     tolerance = 1e-4 if expected.dtype == np.float32 else 5e-2
     values, expected = values.astype(np.float32), expected.astype(np.float32)
     return bool(np.abs(values - expected).max() <= tolerance * np.abs(expected).max())
+
+
+def without_native(row: Workload, last: bool) -> Form:
+    form = with_jconv(row, last)
+
+    def function(*arrays: Any) -> Any:
+        with jconv.options(native=False):
+            return form.function(*arrays)
+
+    return replace(form, function=function)

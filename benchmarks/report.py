@@ -30,7 +30,8 @@ class Result:
 
     def ratios(self, against: str) -> list[float]:
         ours = self.of("jconv")
-        if against == "lax":
+        if against in ("lax", "lax, with native=False"):
+            ours = ours if against == "lax" else self.of("xla")
             return [theirs / own for theirs, own in zip(self.of("lax"), ours, strict=False)]
         if against == "own layouts":
             return [min(ours) / max(ours)]
@@ -76,7 +77,7 @@ def table(results: list[Result], mode: str) -> str:
 def summary(results: list[Result]) -> str:
     lines = _header("rows: geometric mean (worst)", "against", "forward", "training")
     for name, groups in SUMMARIES.items():
-        for against in ("lax", "peer", "own layouts"):
+        for against in ("lax", "peer", "own layouts", "lax, with native=False"):
             cells = []
             for mode in ("forward", "training"):
                 chosen = [r for r in results if r.row.group in groups and r.mode == mode]

@@ -18,6 +18,7 @@ from jconv._src.backends.native.schedules.boxes import (
     BATCH,
     CHANNEL,
     DEPTH,
+    HEIGHT,
     WIDTH,
     Box,
     Transfer,
@@ -169,9 +170,9 @@ class Staging:
         if not self.in_place:
             return self.box_count * self._transfer.cycles
         # The rows that a tile shares with the one before it are mostly still in the cache.
-        rows = prod(self.box.counts[DEPTH:WIDTH])
-        new_rows = min(rows, prod(map(operator.mul, self.counts[DEPTH:WIDTH], self.jumps[DEPTH:])))
-        return self.box_count * self._transfer.streaming_cycles * (0.25 + 0.75 * new_rows / rows)
+        axis = next((a for a in (DEPTH, HEIGHT) if self.needs.view.sizes[a] > 1), WIDTH)
+        new = min(1, self.counts[axis] * self.jumps[axis] / self.box.counts[axis])
+        return self.box_count * self._transfer.streaming_cycles * (0.25 + 0.75 * new)
 
     def window(self) -> Window:
         source = self.needs.view.source
