@@ -23,6 +23,7 @@ BARRIERS_STOP_FUSION = jax.__version_info__ >= (0, 11)
 _PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu", None: "other"}
 
 Primitive = core.Primitive
+NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 class Lowering(NamedTuple):
@@ -128,7 +129,9 @@ def on_batch_shards(
         *inputs, output = (NamedSharding(mesh, jax.P(names if has else None)) for has in batched)
 
         def shard(*arrays: Array) -> Array:
-            return function(*arrays) if result or not names else lax.psum(function(*arrays), names)
+            with jax.sharding.use_abstract_mesh(NO_MESH):  # A shard is not to be sharded again.
+                share = function(*arrays)
+                return share if result or not names else lax.psum(share, names)
 
         return mesh, shard, output, tuple(inputs)
 
