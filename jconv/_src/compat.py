@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from jax import Array, lax
 from jax._src import dispatch
-from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
@@ -119,6 +118,8 @@ def on_batch_shards(
 
     All else is replicated. A result without a batch is summed over the shares.
     """
+    from jax.experimental import custom_partitioning as sharded  # Slow to import.
+
     *operands, result = batched
 
     def partition(mesh: Any, types: Any, _: Any) -> tuple[Any, ...]:
@@ -142,13 +143,13 @@ def on_batch_shards(
         for rank, has in zip(ranks, batched, strict=True)
     )
     whole = tuple(name for names in (*inputs, output) for name in names if name != "n")
-    rule = SdyShardingRule(
-        tuple(ArrayMapping(*names) for names in inputs),
-        (ArrayMapping(*output),),
+    rule = sharded.SdyShardingRule(
+        tuple(sharded.ArrayMapping(*names) for names in inputs),
+        (sharded.ArrayMapping(*output),),
         reduction_factors=() if result else ("n",),
         need_replication_factors=whole,
     )
-    partitioned = custom_partitioning(lambda *arrays: function(*arrays))
+    partitioned = sharded.custom_partitioning(lambda *arrays: function(*arrays))
     partitioned.def_partition(
         partition,
         infer_sharding_from_operands=lambda *args: partition(*args)[2],

@@ -21,7 +21,7 @@ from jconv._src.core.geometry import Geometry
 from jconv._src.core.plan import Plan
 from jconv._src.core.problem import ARRAYS, Problem
 from jconv._src.core.target import Cpu, Target
-from jconv._src.planning.algorithms import ALGORITHMS
+from jconv._src.planning.algorithms import by_name
 
 needs_native = pytest.mark.skipif(isinstance(host.describe(), str), reason=str(host.describe()))
 NATIVE = ("blocked", "planar", "depthwise", "winograd")
@@ -156,7 +156,7 @@ class Task:
         return Problem(self.op, g, len(case.x), *channels, (dtype, dtype), dtype, dtype, *options)
 
     def plan(self, algorithm, cpu):
-        plan = ALGORITHMS[algorithm].plan(self.problem, Target("cpu", True, native=cpu))
+        plan = by_name()[algorithm].plan(self.problem, Target("cpu", True, native=cpu))
         return plan if isinstance(plan, Plan) else None
 
     def array(self, name):
@@ -190,6 +190,6 @@ def run_python(code, *arguments, **environment):
 
 
 def native_recipes(problem, cpu):
-    plans = [ALGORITHMS[name].plan(problem, Target("cpu", True, native=cpu)) for name in NATIVE]
+    plans = [by_name()[name].plan(problem, Target("cpu", True, native=cpu)) for name in NATIVE]
     assert [plan.backend for plan in plans[:2]] == ["native"] * 2
     return [plan.recipe for plan in plans if isinstance(plan, Plan)]

@@ -1,5 +1,7 @@
 """Bias and activation run inside the kernel, and JAX's transformations see through them."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -121,3 +123,24 @@ def test_a_kernel_reads_narrow_operands_as_they_are(rng, op, dtype):
     assert_close(
         step(x, w.scale, False), step(x, w.scale, True), 1e-5 if dtype == np.float32 else 1e-2
     )
+
+
+@pytest.mark.parametrize("out_dtype", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_any_float_type_makes_any_other(rng, dtype, out_dtype):
+    case = layer(rng, (2, 3, 40), (5, 3, 3))
+    x, w = case.x.astype(dtype), case.w.astype(dtype)
+    with jax.enable_x64():
+        y = jconv.conv(x, w, out_dtype=out_dtype, algorithm="planar")
+    expected = oracle.conv(x.astype(float), w.astype(float), **case.options)
+    assert y.dtype == out_dtype
+    assert_close(y, expected, max(float(jnp.finfo(y.dtype).eps), 1e-6))
+
+
+def test_a_tile_with_one_channel_of_each_group_gets_its_own_bias(rng):
+    case = layer(rng, (1, 40, 50), (80, 1, 3), groups=40, last=True)
+    task = Task(case, "conv", epilogue=Epilogue(bias=True), bias=normal(rng, 80))
+    recipe = task.plan("planar", cpu_with(8)).recipe
+    form = replace(recipe.schedule.form, made_at_once=1)
+    schedule = type(recipe.schedule)(form, (40, 1, *form.view.sizes[2:]))
+    assert_close(task.run(replace(recipe, schedule=schedule)), task.expected())

@@ -34,20 +34,17 @@ class Finishing:
     def _multiplied(self, x: Array, w: Array) -> tuple[Array, Array]:
         return x.astype(self.operand_dtype), w.astype(self.operand_dtype)
 
-    def _steps(self, layer: Layer, w: Array) -> tuple[Array | None, list[Array]]:
-        """An 8-bit weight as stored, with its zero point and scale, if a kernel can read it."""
+    def _operands(self, layer: Layer, x: Array, w: Array) -> tuple[Array, ...]:
+        """Where a kernel can read an 8-bit weight as it is, its zero point and scale follow."""
         weight = self.weight
-        is_stored = (
-            isinstance(weight, QArray) and weight.dtype.itemsize == 1 and weight.shape == w.shape
-        )
-        if not (is_stored and self.sum_dtype == np.float32):
-            return None, []
+        is_8_bit = isinstance(weight, QArray) and weight.dtype.itemsize == 1
+        sums_floats = jnp.issubdtype(x.dtype, jnp.floating) and self.sum_dtype == np.float32
+        if not (is_8_bit and sums_floats and weight.shape == w.shape):
+            return self._multiplied(x, w)
         if not (parameters := layer.per_output_channel(weight)):
-            return None, []
-        channels = layer.output_channels(w)
-        return weight.values, [
-            jnp.broadcast_to(p.astype(np.float32), channels) for p in parameters[::-1]
-        ]
+            return self._multiplied(x, w)
+        scale, zero_point = (jnp.broadcast_to(p, layer.output_channels(w)) for p in parameters)
+        return x, weight.values, zero_point.astype(np.float32), scale
 
     def result(
         self,
@@ -60,20 +57,15 @@ class Finishing:
         """`finish` of `sums`, with as much as possible in one primitive."""
         if layer.adds_borders(layer.forward_op):
             return self.finish(g, self.sums(layer, g, x, w), restore_batch)
-        steps, extras = (
-            self._steps(layer, w) if jnp.issubdtype(x.dtype, jnp.floating) else (None, [])
-        )
+        x, w, *extras = self._operands(layer, x, w)
+        dequantizes = bool(extras)
         if self.bias is not None:
             check_bias_shape(self.bias.shape, layer.output_channels(w))
             extras.append(self.bias.reshape(-1).astype(self.sum_dtype))
         waits = self.activation is activate_later
-        epilogue = Epilogue(
-            self.bias is not None, None if waits else self.activation, steps is not None
-        )
-        x, w = (x, steps) if steps is not None else self._multiplied(x, w)
-        y = restore_batch(
-            layer.fused(g, x, w, self.sum_dtype if waits else self.dtype, epilogue, *extras)
-        )
+        epilogue = Epilogue(self.bias is not None, None if waits else self.activation, dequantizes)
+        dtype = self.sum_dtype if waits else self.dtype
+        y = restore_batch(layer.fused(g, x, w, dtype, epilogue, *extras))
         return AwaitingActivation(y, None, self.dtype) if waits else y
 
     def finish(

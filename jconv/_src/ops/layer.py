@@ -36,7 +36,7 @@ from jconv._src.core.layouts import axes_of, permuted_shape, swap_letters
 from jconv._src.core.problem import Op
 from jconv._src.errors import BadShapeError, BadValueError
 from jconv._src.options import Options
-from jconv._src.planning.algorithms import NAMES
+from jconv._src.planning.algorithms import by_name
 from jconv._src.planning.choice import choose
 from jconv._src.planning.targets import unlowered_target
 from jconv._src.primitives import layers
@@ -74,7 +74,7 @@ class Layer:
         causal: bool = False,
     ) -> "Layer":
         if algorithm is not None:
-            algorithm = read_name("algorithm", algorithm, NAMES)
+            algorithm = read_name("algorithm", algorithm, list(by_name()))
         return cls(
             name=name,
             transposed=transposed,

@@ -8,7 +8,7 @@ from typing import Any
 from jconv._src.arguments.windows import read_flag, read_name
 from jconv._src.errors import names_errors
 from jconv._src.options import current
-from jconv._src.planning.algorithms import NAMES
+from jconv._src.planning.algorithms import by_name
 
 
 @names_errors
@@ -34,7 +34,7 @@ def options(*, algorithm: Any = ..., native: Any = ...) -> AbstractContextManage
     changes: dict[str, Any] = {}
     if algorithm is not ...:
         changes["algorithm"] = (
-            None if algorithm is None else read_name("algorithm", algorithm, NAMES)
+            None if algorithm is None else read_name("algorithm", algorithm, list(by_name()))
         )
     if native is not ...:
         changes["native"] = read_flag("native", native)

@@ -1,10 +1,24 @@
 """The list of algorithms."""
 
-from jconv._src.backends.native import blocked, depthwise, planar, winograd
+from functools import cache
+
+from jconv._src.backends.native.runtime import handler
 from jconv._src.backends.xla import direct, lax_conv, matmul
 from jconv._src.core.plan import Algorithm
 
-NATIVE: list[Algorithm] = [blocked, planar, depthwise, winograd]
 XLA: list[Algorithm] = [lax_conv, matmul, direct]
-ALGORITHMS = {algorithm.NAME: algorithm for algorithm in XLA + NATIVE}
-NAMES = tuple(ALGORITHMS)
+
+
+@cache
+def native() -> list[Algorithm]:
+    """Imported on first use, which keeps `import jconv` quick."""
+    from jconv._src.backends.native import blocked, depthwise, planar, winograd
+
+    return [blocked, planar, depthwise, winograd]
+
+
+def by_name() -> dict[str, Algorithm]:
+    return {algorithm.NAME: algorithm for algorithm in XLA + native()}
+
+
+handler.register()

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import inf, prod
 
-from jconv._src.backends.native.entry import why_not_native
+from jconv._src.backends.native.limits import why_not_native
 from jconv._src.core.plan import Algorithm, Plan
 from jconv._src.core.problem import Problem
 from jconv._src.core.target import Target
 from jconv._src.errors import BadValueError
 from jconv._src.options import Options
-from jconv._src.planning.algorithms import ALGORITHMS, NATIVE, XLA
+from jconv._src.planning.algorithms import XLA, by_name, native
 
 
 def choose(p: Problem, target: Target, demanded: str | None, options: Options) -> Plan:
@@ -19,7 +19,7 @@ def choose(p: Problem, target: Target, demanded: str | None, options: Options) -
     if not options.native:
         target = replace(target, native="native=False is set, by jconv.options or JCONV_NATIVE")
     name = demanded or options.algorithm
-    plan = None if name is None else ALGORITHMS[name].plan(p, target)
+    plan = None if name is None else by_name()[name].plan(p, target)
     if isinstance(plan, Plan):
         return replace(plan, reason=f"named in {'the call' if demanded else 'jconv.options'}")
     if plan is not None and demanded:
@@ -38,8 +38,8 @@ def _automatic(p: Problem, target: Target) -> Plan:
     if obstacle is None:
         # Under "highest", an example's bits must not depend on the rest of its batch.
         alone = replace(p, batch=1) if p.is_strict and p.op != "weight_grad" else p
-        for best in _cheapest_first(NATIVE, alone, target):
-            if isinstance(plan := ALGORITHMS[best.algorithm].plan(p, target), Plan):
+        for best in _cheapest_first(native(), alone, target):
+            if isinstance(plan := by_name()[best.algorithm].plan(p, target), Plan):
                 return replace(plan, reason=best.reason)
         obstacle = "no native kernel's scratch is small enough"
     plan = next(_cheapest_first(XLA, p, target))

@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array, lax
 
 from jconv._src import compat
-from jconv._src.backends.native.entry import Native
 from jconv._src.planning.targets import target_of
 from jconv._src.primitives.convolutions import ConvCall, run
 from jconv._src.primitives.layers import batch_layer, layer_type
@@ -34,7 +33,7 @@ def _lower(lowering: compat.Lowering, call: QuantizedCall, *arrays: Array) -> Ar
     general = partial(
         run, call.forward_op, replace(call, epilogue=replace(call.epilogue, is_symmetric=False))
     )
-    if not isinstance(plan.recipe, Native) or plan.recipe.schedule.view.pack < 4:
+    if not getattr(plan.recipe, "needs_symmetric_weights", False):
         return general(*arrays)
     is_symmetric = jnp.all(w_zero == 128 * (w.dtype == np.uint8))
     return lax.cond(is_symmetric, partial(run, call.forward_op, call), general, *arrays)

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from math import prod
 from typing import Any
 
 import jax
 from jax import Array
 
 from jconv._src.backends.native.codegen.vectors import Simd
+from jconv._src.backends.native.limits import why_not_native
 from jconv._src.backends.native.packing import channels_per_lane, integer_operands
 from jconv._src.backends.native.runtime.program import Program
 from jconv._src.backends.native.schedules.form import SUMMED, Form
@@ -17,13 +17,9 @@ from jconv._src.backends.native.schedules.forward import ForwardSchedule
 from jconv._src.backends.native.schedules.gradient import GradientSchedule
 from jconv._src.backends.native.schedules.search import MAX_PRIVATE_BYTES, USUAL_WORKERS, Schedule
 from jconv._src.backends.native.schedules.view import View
-from jconv._src.core.epilogue import Requantization
 from jconv._src.core.plan import Plan, Zeros
 from jconv._src.core.problem import Problem
 from jconv._src.core.target import Cpu, Target
-
-FLOATS = ("float16", "bfloat16", "float32", "float64")
-MAX_PHASES, MAX_TAPS = 1 << 12, 1 << 17  # A program holds tables of them.
 
 Forms = Callable[[View, Simd, Cpu], Iterable[Form]]
 
@@ -34,6 +30,10 @@ class Native:
 
     def program(self) -> Program:
         return self.schedule.for_this_machine().program()
+
+    @property
+    def needs_symmetric_weights(self) -> bool:
+        return self.schedule.simd.pack == 4
 
     def operands(self, a: Any, b: Any, *extras: Any) -> tuple[Any, ...]:
         """A program's first operand is its view's source."""
@@ -46,23 +46,6 @@ class Native:
         return self.program()(
             jax.ShapeDtypeStruct(p.shapes[2], p.out_dtype), *self.operands(*arrays)
         )
-
-
-def why_not_native(p: Problem, target: Target) -> str | None:
-    g = p.geometry
-    if isinstance(target.native, str):
-        return target.native
-    if not isinstance(p.epilogue, Requantization):
-        for dtype in (*p.operand_dtypes[: 2 - p.epilogue.dequantizes], p.out_dtype):
-            if dtype.name not in FLOATS:
-                return f"there is no native kernel for {dtype}"
-    if not isinstance(p.batch, int):
-        return "the batch size is symbolic"
-    if g.taps > MAX_TAPS:
-        return f"the kernel has over {MAX_TAPS} taps"
-    if p.op == "data_grad" and prod(map(min, g.stride, g.size)) > MAX_PHASES:
-        return f"the stride has over {MAX_PHASES} phases"
-    return None
 
 
 def native_plan(

@@ -10,13 +10,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf, prod
-from typing import NamedTuple
 
 import numpy as np
 
 from jconv._src.backends.native.blocked import Blocked
 from jconv._src.backends.native.codegen.ir import dot
-from jconv._src.backends.native.codegen.minimal_filtering import POINTS, Filter
 from jconv._src.backends.native.codegen.routine import Routine
 from jconv._src.backends.native.codegen.vectors import LINE_BYTES, Simd
 from jconv._src.backends.native.entry import native_plan
@@ -36,8 +34,15 @@ from jconv._src.backends.native.kernels.transforms import (
 from jconv._src.backends.native.kernels.winograd import WinogradGradient, WinogradSum
 from jconv._src.backends.native.runtime.program import Space
 from jconv._src.backends.native.schedules.boxes import BATCH, CHANNEL, CHANNELS_LAST, DEPTH, Box
+from jconv._src.backends.native.schedules.cuts import (
+    UNTRANSFORMED,
+    Cut,
+    Piece,
+    filters_for,
+    has_window_of_padding,
+)
 from jconv._src.backends.native.schedules.form import SUMMED, Form, Layouts
-from jconv._src.backends.native.schedules.view import Line, Phase, View
+from jconv._src.backends.native.schedules.view import Phase, View
 from jconv._src.backends.native.schedules.windows import Staging
 from jconv._src.core.epilogue import NO_EPILOGUE
 from jconv._src.core.geometry import Ints, ceil_div, round_up
@@ -51,7 +56,6 @@ FEWEST_CHANNELS = 16  # With fewer, real data is so uneven that the guard would 
 MAX_DEPTH = 128  # Of a product, so that its weights stay in the first-level cache.
 TRANSFORM_CYCLES = 2.5  # For each point of each vector.
 PATCH_CYCLES, GUARD_CYCLES = 200, 2  # For each patch, and for each cell that it reads.
-UNTRANSFORMED = Filter(1, 1)
 
 
 def plan(p: Problem, target: Target) -> Plan | str | None:
@@ -78,8 +82,8 @@ def _forms(view: View, simd: Simd, cpu: Cpu) -> Iterator[Form]:
     if view.transposed and view.problem.op == "weight_grad":
         return  # The guards look at the source, which should be x.
     plain = Blocked(view, simd, cpu)
-    options = [[_Cut.of(line, shape) for shape in _filters(line)] for line in view.lines[1:]]
-    candidates: list[tuple[float, int, tuple[_Cut, ...]]] = []
+    options = [[Cut.of(line, shape) for shape in filters_for(line)] for line in view.lines[1:]]
+    candidates: list[tuple[float, int, tuple[Cut, ...]]] = []
     for cuts in itertools.product(*options):
         points = [cut.filter.points for cut in cuts if cut.filter != UNTRANSFORMED]
         if points and max(points) <= MAX_POINTS.get(len(points), 0):
@@ -88,48 +92,10 @@ def _forms(view: View, simd: Simd, cpu: Cpu) -> Iterator[Form]:
         yield Winograd(view, simd, cpu, cuts)
 
 
-def _filters(line: Line) -> list[Filter]:
-    longest = ceil_div(max(map(len, line.phases)), line.step)
-    shapes = [Filter(points + 1 - taps, taps) for points in POINTS for taps in range(2, points)]
-    return [UNTRANSFORMED] + [shape for shape in shapes if shape.taps <= longest]
-
-
-class _Piece(NamedTuple):
-    offsets: range  # In the source.
-    numbers: Ints  # Of its taps; MISSING for a zero.
-
-
-class _Cut(NamedTuple):
-    """One axis, with its taps in pieces."""
-
-    filter: Filter
-    spacing: int
-    phases: tuple[tuple[_Piece, ...], ...]
-
-    @classmethod
-    def of(cls, line: Line, shape: Filter) -> "_Cut":
-        gap, phases = line.step * line.dilation, []
-        for taps in line.phases:
-            left, pieces = {tap.offset: tap.number for tap in taps}, []
-            for start in sorted(left):
-                if start in left:
-                    offsets = range(start, start + shape.taps * gap, gap)
-                    pieces.append(_Piece(offsets, tuple(left.pop(at, MISSING) for at in offsets)))
-            phases.append(tuple(pieces))
-        return cls(shape, line.dilation if shape != UNTRANSFORMED else 1, tuple(phases))
-
-    @property
-    def span(self) -> int:
-        return self.filter.outputs * self.spacing
-
-    def patches(self, positions: int) -> int:
-        return positions // self.span * self.spacing + min(positions % self.span, self.spacing)
-
-
-def _rough_cycles(plain: Blocked, cuts: Sequence[_Cut]) -> float:
+def _rough_cycles(plain: Blocked, cuts: Sequence[Cut]) -> float:
     view, lanes = plain.view, plain.simd.lanes
     batch, *positions = view.sizes[BATCH:SUMMED]
-    patches = batch * prod(map(_Cut.patches, cuts, positions))
+    patches = batch * prod(map(Cut.patches, cuts, positions))
     pieces = prod(sum(map(len, cut.phases)) for cut in cuts)
     made = ceil_div(view.made, lanes)
     weights = pieces * view.summed * made
@@ -140,19 +106,9 @@ def _rough_cycles(plain: Blocked, cuts: Sequence[_Cut]) -> float:
     return prod(cut.filter.points for cut in cuts) * (products + TRANSFORM_CYCLES * vectors)
 
 
-def _has_window_of_padding(line: Line) -> bool:
-    for phase, taps in enumerate(line.phases):
-        covered = 0
-        for reach in sorted((line.reach(phase, tap.offset) for tap in taps), key=lambda r: r.start):
-            covered = max(covered, reach.stop) if reach.start <= covered else covered
-        if taps and covered < line.positions_in(phase):
-            return True
-    return False
-
-
 @dataclass(frozen=True)
 class Winograd(Blocked):
-    cuts: tuple[_Cut, ...]
+    cuts: tuple[Cut, ...]
 
     reads_vectors = True
 
@@ -204,7 +160,7 @@ class Winograd(Blocked):
         return tuple(map(round_up, tile, self.units))
 
     def _patches(self, tile: Ints) -> int:
-        return tile[BATCH] * prod(map(_Cut.patches, self.cuts, tile[DEPTH:SUMMED]))
+        return tile[BATCH] * prod(map(Cut.patches, self.cuts, tile[DEPTH:SUMMED]))
 
     def _skewed(self, size: int) -> int:
         """An odd number of cache lines, so that the points fall into different sets."""
@@ -255,7 +211,7 @@ class Winograd(Blocked):
         per_patch = phases * PATCH_CYCLES + self.points * per_point
         return patches * per_patch + phases * panels * self.points * product
 
-    def _pieces(self, phase: Phase) -> list[tuple[_Piece, ...]]:
+    def _pieces(self, phase: Phase) -> list[tuple[Piece, ...]]:
         axes = [cut.phases[residue] for cut, residue in zip(self.cuts, phase.residues, strict=True)]
         return list(itertools.product(*axes))
 
@@ -321,7 +277,7 @@ class Winograd(Blocked):
 
     def _measure(self, staging: Staging) -> Measure:
         """Where a window may hold nothing but padding, that counts as zeros, which are uneven."""
-        padding = 0 if any(map(_has_window_of_padding, self.view.lines)) else PADDING
+        padding = 0 if any(map(has_window_of_padding, self.view.lines)) else PADDING
         window = replace(staging.window(), load=None, lines=None)
         return Measure(
             self.simd, window, staging.box, staging.gaps, self.view.source.sizes, padding

@@ -35,7 +35,8 @@ def of_lax(p: Problem, target: Target) -> float:
 
 def _is_slow_on_a_cpu(p: Problem) -> bool:
     g = p.geometry
-    slides = p.op == "conv" or (p.op == "data_grad" and g.unit_stride)
+    is_dense = g.groups == 1 and min(p.x_channels, p.y_channels) >= NARROW
+    slides = p.op == "conv" or (g.unit_stride and (p.op == "data_grad" or is_dense))
     is_wide = g.groups == 1 or min(p.x_channels, p.y_channels) >= NARROW // 2
     return not (
         slides and is_wide and g.rank < 3 and p.sum_dtype == "float32" and g.taps > prod(g.stride)

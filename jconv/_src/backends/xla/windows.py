@@ -32,8 +32,7 @@ def windows(target: Target, geometry: Geometry, x: Array, layout: str) -> Array:
     long_hops = g.stride[0] >= 2 * VECTOR_LANES and g.blocks != g.grid and g.dilation == (1,)
     if long_hops and layout == "NCKS" and not g.channels_last:
         return _frames(target, g, padded)
-    long_runs = g.channels_last and layout.endswith("C") and x.shape[-1] >= 4 * VECTOR_LANES
-    if long_runs or g.taps == 1 or not target.is_one_cpu:
+    if g.taps == 1 or not target.is_one_cpu:
         return _windows(g, layout, padded)
     return fenced(target, partial(_windows, g, layout), padded)
 

@@ -195,6 +195,8 @@ class Vectors:
         return raw.cast("fpext", self.simd.type.element)
 
     def _narrow(self, value: Value, dtype: str) -> Value:
+        if itemsize(dtype) < 4:  # No CPU rounds float64 to 16 bits in one step.
+            value = value.cast("fptrunc", "float")
         if dtype != "bfloat16":
             return value.cast("fptrunc", ELEMENTS[dtype])
         bits = value.view("i32")

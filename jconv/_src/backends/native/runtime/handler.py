@@ -6,6 +6,7 @@ so a change to these must come with a new TARGET_NAME.
 """
 
 import ctypes
+from collections.abc import Iterable
 from functools import cache
 
 import jax
@@ -31,6 +32,7 @@ from jconv._src.core.target import Cpu
 TARGET_NAME = "jconv_native_1"
 KEYS, ROUTINES, WORDS = range(3)
 
+_runner = library.immortal(ctypes.c_int64())  # Its address. An import compiles only the handler.
 _messages: dict[str, ctypes.Array] = {}  # XLA reads a message after Python has returned.
 _NO_MEMORY = "jconv: out of memory."
 
@@ -39,12 +41,26 @@ def _message(text: str) -> int:
     return ctypes.addressof(_messages.setdefault(text, ctypes.create_string_buffer(text.encode())))
 
 
+def provide(descriptions: Iterable[str]) -> None:
+    """Compile these routines, and before the first of all, the code that runs them."""
+    with library.lock:
+        if not _runner.value:
+            _build(library.find_function())
+            _build(work_function())
+            _runner.value = _build(_runner_function(_build(help_function())))
+    for description in descriptions:
+        library.provide(description)
+
+
+def _build(f: Function) -> int:
+    return compiler().compile(f.name, str(f))
+
+
 @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
 def _compile_missing(text: int, size: int) -> int:
     """For an executable that was lowered in another process. Returns 0, or a message."""
     try:
-        for description in ctypes.string_at(text, size).decode().split():
-            library.provide(description)
+        provide(ctypes.string_at(text, size).decode().split())
     except BaseException as error:  # ctypes would swallow it, and the call would go on.
         return _message(f"jconv cannot run this executable: {error}. Compile the function again.")
     return 0
@@ -71,15 +87,19 @@ def _state_version(frame: Pointer) -> None:
             f.leave()
 
 
+def _ask_python(frame: Pointer) -> None:
+    f, routines = frame.f, frame.follow(Frame.ATTRIBUTES).follow(ROUTINES)
+    python = f.word(ctypes.cast(_compile_missing, ctypes.c_void_p).value)
+    message = f.invoke(python, routines[xla_ffi.STRING_DATA], routines[xla_ffi.STRING_SIZE])
+    with f.when(~message.equals(0)):
+        _fail(frame, message)
+
+
 def _require_routines(frame: Pointer) -> None:
-    f, attributes = frame.f, frame.follow(Frame.ATTRIBUTES)
-    keys, routines = attributes.follow(KEYS), attributes.follow(ROUTINES)
+    f, keys = frame.f, frame.follow(Frame.ATTRIBUTES).follow(KEYS)
     for index in f.loop(0, keys[xla_ffi.ARRAY_SIZE]):
         with f.when(f.invoke(FIND, keys.follow(xla_ffi.ARRAY_DATA)[index]).equals(0)):
-            python = f.word(ctypes.cast(_compile_missing, ctypes.c_void_p).value)
-            message = f.invoke(python, routines[xla_ffi.STRING_DATA], routines[xla_ffi.STRING_SIZE])
-            with f.when(~message.equals(0)):
-                _fail(frame, message)
+            _ask_python(frame)
 
 
 def _new_job(frame: Pointer, words: Pointer) -> Pointer:
@@ -98,10 +118,9 @@ def _new_job(frame: Pointer, words: Pointer) -> Pointer:
     return job
 
 
-def _handler_function(helper: int) -> Function:
-    f = Function("jconv_handler", 1)
+def _runner_function(helper: int) -> Function:
+    f = Function("jconv_run", 1)
     frame = f.pointer(f.arguments[0], "int64")
-    _state_version(frame)
     _require_routines(frame)
     words = frame.follow(Frame.ATTRIBUTES).follow(WORDS).follow(xla_ffi.ARRAY_DATA)
     job = _new_job(frame, words)
@@ -118,12 +137,16 @@ def _handler_function(helper: int) -> Function:
 
 @cache
 def address() -> int:
-    def build(f: Function) -> int:
-        return compiler().compile(f.name, str(f))
-
-    build(library.find_function())
-    build(work_function())
-    return build(_handler_function(build(help_function())))
+    f = Function("jconv_handler", 1)
+    frame, runner = (
+        f.pointer(f.arguments[0], "int64"),
+        f.pointer(ctypes.addressof(_runner), "int64"),
+    )
+    _state_version(frame)
+    with f.when(runner[0].equals(0)):
+        _ask_python(frame)
+    f.leave(f.invoke(runner[0], frame))
+    return _build(f)
 
 
 def register() -> None:

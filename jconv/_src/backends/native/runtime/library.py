@@ -8,6 +8,7 @@ import pickle
 import threading
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from jconv._src.backends.native.codegen.ir import Function
 from jconv._src.backends.native.codegen.routine import FIND, Routine, write
@@ -15,8 +16,15 @@ from jconv._src.backends.native.runtime.jit import compiler
 
 SLOTS = 1 << 14  # Each is a key and an address. A process holds a few hundred routines.
 
-_table = (ctypes.c_int64 * (2 * SLOTS))()
-_lock = threading.Lock()  # Held from writing a routine's IR to publishing its address.
+
+def immortal(memory: Any) -> Any:
+    """XLA may still be running while Python shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
+    return memory
+
+
+_table = immortal((ctypes.c_int64 * (2 * SLOTS))())
+lock = threading.Lock()  # Held from writing a routine's IR to publishing its address.
 compiled: dict[int, Routine] = {}
 
 
@@ -43,7 +51,7 @@ def key_of(description: str) -> int:
 def provide(description: str) -> None:
     """Compile the routine, unless that has been done."""
     key = key_of(description)
-    with _lock:
+    with lock:
         if key in compiled:
             return
         build, _, pickled = description.partition(":")

@@ -10,7 +10,7 @@ from jax import Array
 from jconv._src.backends.native.codegen.routine import Routine, encode
 from jconv._src.backends.native.codegen.vectors import LINE_BYTES
 from jconv._src.backends.native.runtime import library
-from jconv._src.backends.native.runtime.handler import TARGET_NAME, register
+from jconv._src.backends.native.runtime.handler import TARGET_NAME, provide
 from jconv._src.backends.native.runtime.threads import STAGES, Header
 from jconv._src.core.geometry import round_up
 
@@ -49,7 +49,6 @@ class Program:
 
         def key_of(template: Routine) -> int:
             description = library.describe(template)
-            library.provide(description)
             routines[key := library.key_of(description)] = description
             return key
 
@@ -59,6 +58,7 @@ class Program:
             if stage.tasks:
                 words[Header.ROUTINES + index] = len(words)
                 words += encode(stage.routine, key_of)
+        provide(routines.values())
         return {
             "keys": np.array(list(routines), np.int64),
             "routines": " ".join(routines.values()),
@@ -69,6 +69,3 @@ class Program:
         # Scratch is a second result, so that XLA owns it and uses the memory again.
         scratch = jax.ShapeDtypeStruct((self.scratch_bytes,), np.uint8)
         return jax.ffi.ffi_call(TARGET_NAME, (result, scratch))(*operands, **self.link())[0]
-
-
-register()

@@ -84,7 +84,7 @@ class Transfer:
         contiguous = max(self.axes, key=lambda axis: (axis.tile_stride == 1, axis.count))
         nearest = min(self.axes, key=lambda a: (min(a.count, a.size) == 1, a.array_stride * a.step))
         choices: list[tuple[Axis, Axis | None]] = [(contiguous, None)]
-        if nearest != contiguous:
+        if nearest != contiguous and nearest.channel_stride <= 1:  # A bias is read lane by lane.
             choices.append((nearest, contiguous))
         self.inner, self.across = min(choices, key=lambda choice: self._shuffle_cycles(*choice))
 

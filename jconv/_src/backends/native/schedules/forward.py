@@ -11,26 +11,22 @@ from functools import cached_property
 from math import inf, prod
 from typing import Self
 
-from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, dot, unravel
-from jconv._src.backends.native.codegen.routine import RESULT, SCRATCH, SECOND, Body, Child, Routine
+from jconv._src.backends.native.codegen.ir import Pointer, Value, dot, unravel
+from jconv._src.backends.native.codegen.routine import RESULT, SCRATCH, Body, Child, Routine
 from jconv._src.backends.native.codegen.vectors import LINE_BYTES
-from jconv._src.backends.native.kernels.copies import AXES, Store
 from jconv._src.backends.native.kernels.dequantize import Dequantize
-from jconv._src.backends.native.kernels.epilogues import Finish
 from jconv._src.backends.native.kernels.prefetch import clear_lines, list_range
 from jconv._src.backends.native.kernels.product import MAX_VECTORS
 from jconv._src.backends.native.runtime.program import Program, Stage
 from jconv._src.backends.native.schedules.boxes import (
     BATCH,
     CHANNEL,
-    DEPTH,
     GROUP,
     WIDTH,
-    Box,
     Transfer,
-    in_whole_vectors,
 )
 from jconv._src.backends.native.schedules.form import SUMMED, Form, Layouts
+from jconv._src.backends.native.schedules.outputs import Output
 from jconv._src.backends.native.schedules.search import (
     MAX_SHARED_BYTES,
     TASK_CYCLES,
@@ -38,79 +34,12 @@ from jconv._src.backends.native.schedules.search import (
     Schedule,
     useful_workers,
 )
+from jconv._src.backends.native.schedules.tiling import Tiling
+from jconv._src.backends.native.schedules.weights import Packer, PackWeights
 from jconv._src.backends.native.schedules.windows import Staging, Window
-from jconv._src.core.epilogue import NO_EPILOGUE
 from jconv._src.core.geometry import Ints, ceil_div, round_up, with_item
 
-MAX_WOVEN_PLANES = 8
 CACHED_BYTES_PER_CYCLE = 32  # From the shared cache, while the kernel computes.
-
-
-@dataclass(frozen=True)
-class Tiling:
-    sizes: Ints  # Of the target.
-    spreads: Ints
-    tile: Ints
-    grid: Ints
-    summed: int
-
-    def place(self, f: Body, index: Sequence[Operand]) -> tuple[list[Value], list[Value]]:
-        """The origin and the extent of a Tile."""
-        origin = list(map(operator.mul, index, self.tile))
-        axes = zip(origin, self.tile, self.sizes, self.spreads, strict=False)
-        return origin, [f.minimum(n * spread, size - i * spread) for i, n, size, spread in axes]
-
-    def summed_from(self, f: Body, channel: Value) -> Value:
-        return f.minimum(self.tile[SUMMED], self.summed - channel)
-
-
-@dataclass(frozen=True)
-class Packer:
-    """Packs the weights of some groups, one share of the summed channels, and one panel."""
-
-    load: Child
-    lines: Child
-    dequantize: Child | None
-    prepare: Child | None
-    first_taps: Ints
-    sizes: Ints  # The groups, made channels and summed channels: in all,
-    counts: Ints  # and in a panel.
-    panel_bytes: int
-
-    @property
-    def made(self) -> int:
-        return self.sizes[1]
-
-    @property
-    def panel(self) -> int:
-        return self.counts[1]
-
-    def foresee(self, f: Body, group: Value, made: Value, summed: Value) -> None:
-        self.lines(f.buffer(SECOND), f.words([group, made, summed, *self.first_taps]))
-
-    def pack(self, f: Body, to: Pointer, group: Value, made: Value, summed: Value) -> None:
-        self.load(f.buffer(SECOND), to, f.words([group, made, summed, *self.first_taps]))
-        extent = list(
-            map(f.minimum, self.counts, map(operator.sub, self.sizes, (group, made, summed)))
-        )
-        if self.dequantize is not None:
-            self.dequantize(to, (group, made), extent)
-        if self.prepare is not None:
-            self.prepare(to, extent[1])
-
-
-@dataclass(frozen=True)
-class PackWeights(Routine):
-    """A first stage, for weights that many tasks use."""
-
-    packer: Packer
-    tiling: Tiling
-
-    def emit(self, f: Body, task: Value) -> None:
-        packer, tile, grid = self.packer, self.tiling.tile, self.tiling.grid
-        group, share, panel = unravel(task, (0, grid[SUMMED], ceil_div(packer.made, packer.panel)))
-        to = f.buffer(SCRATCH) + task * packer.panel_bytes
-        packer.pack(f, to, group * tile[GROUP], panel * packer.panel, share * tile[SUMMED])
 
 
 @dataclass(frozen=True)
@@ -179,70 +108,6 @@ class Forward(Routine):
     def _shared(self, f: Body, row: Value, made: Value) -> Pointer:
         panel = row * ceil_div(self.packer.made, self.packer.panel) + made // self.packer.panel
         return f.buffer(SCRATCH) + panel * self.packer.panel_bytes
-
-
-class Output:
-    """The plan of where a kernel's sums go."""
-
-    def __init__(self, form: Form, tile: Ints) -> None:
-        view, simd, target = form.view, form.simd, form.view.target
-        self.form, lanes_axis = form, form.order[-1]
-        cells = [
-            min(n * s, size) for n, s, size in zip(tile, view.spreads, target.sizes, strict=False)
-        ]
-        # Vectors along the width need its phases apart, each in a plane of its own.
-        self.planes = len(view.lines[-1].phases) if lanes_axis == WIDTH else 1
-        spread = view.spreads[WIDTH] if lanes_axis == WIDTH else 1
-        is_contiguous = target.strides[lanes_axis] == 1 or target.sizes[lanes_axis] == 1
-        can_hold_sums = target.dtype == simd.dtype or tile[SUMMED] >= view.summed
-        self.is_direct = is_contiguous and spread == 1 and can_hold_sums
-        self.is_direct &= not form.joins_phases
-        self.is_woven = is_contiguous and 1 < spread == self.planes <= MAX_WOVEN_PLANES
-        counts = with_item(tuple(cells), WIDTH, ceil_div(cells[WIDTH], spread))
-        if form.joins_phases:
-            self.box = Box.packed(
-                with_item(counts, WIDTH, tile[WIDTH] * view.spreads[WIDTH]), form.order
-            )
-        else:
-            self.box = Box.packed(in_whole_vectors(counts, form.order, simd), form.order, simd)
-        self.strides = target.strides if self.is_direct else self.box.strides
-        self.spreads = with_item(view.spreads, WIDTH, view.spreads[WIDTH] // spread)
-        self.stores = 1 if self.is_woven else self.planes
-        self.transfer = Transfer(
-            simd,
-            target,
-            self.box._replace(counts=tuple(cells) if self.is_woven else counts),
-            is_load=False,
-            steps=(1, 1, 1, 1, 1, 1 if self.is_woven else spread),
-            shifted=(False,) * WIDTH + (spread > 1,),
-            channel_strides=(view.made, 1, 0, 0, 0, 0) if view.problem.epilogue else (0,) * AXES,
-        )
-
-    @property
-    def bytes(self) -> int:
-        return (self.planes * self.box.size + self.form.simd.lanes) * self.form.simd.itemsize
-
-    @property
-    def cycles(self) -> float:
-        if self.is_direct:
-            return self.transfer.streaming_cycles
-        weaving = self.is_woven * self.planes**2 * self.box.size / self.form.simd.lanes
-        return self.stores * self.transfer.cycles + weaving
-
-    @property
-    def finish(self) -> Finish:
-        """The kernel's."""
-        if self.is_direct:
-            return Finish(self.form.view.problem.epilogue, self.form.view.target.dtype)
-        return Finish(NO_EPILOGUE, self.form.simd.dtype)
-
-    def phase_offset(self, residues: Ints) -> int:
-        across = self.box.size if self.planes > 1 else self.strides[WIDTH]
-        return dot(residues, (*self.strides[DEPTH:WIDTH], across))
-
-    def store(self) -> Store | None:
-        epilogue, planes = self.form.view.problem.epilogue, self.planes if self.is_woven else 1
-        return None if self.is_direct else self.transfer.store(epilogue, planes, self.box.size)
 
 
 class ForwardSchedule(Schedule):

@@ -37,7 +37,6 @@ from jconv._src.backends.native.schedules.boxes import (
     in_whole_vectors,
 )
 from jconv._src.backends.native.schedules.form import SUMMED, Form, Layouts
-from jconv._src.backends.native.schedules.forward import Tiling
 from jconv._src.backends.native.schedules.search import (
     MAX_SHARED_BYTES,
     TASK_CYCLES,
@@ -46,6 +45,7 @@ from jconv._src.backends.native.schedules.search import (
     elapsed,
     useful_workers,
 )
+from jconv._src.backends.native.schedules.tiling import Tiling
 from jconv._src.backends.native.schedules.windows import Staging, Window
 from jconv._src.core.epilogue import NO_EPILOGUE
 from jconv._src.core.geometry import Ints, ceil_div, round_up, with_item

@@ -17,7 +17,6 @@ TASK_CYCLES = 500
 WAKE_CYCLES = 60_000  # The work that repays waking one more thread.
 # A kernel's call pays for its data beyond each of these shares of the second-level cache.
 CACHE_SHARES, SPILLED_BYTES_PER_CYCLE = (0.4, 1.25), 24
-IDLE_TASKS = 1  # How long a worker waits at the end for the others.
 MAX_PRIVATE_BYTES = 8 << 20
 MAX_SHARED_BYTES = 24 << 20
 
@@ -27,8 +26,9 @@ def useful_workers(cycles: float, tasks: int, workers: int) -> int:
 
 
 def elapsed(cycles: float, tasks: int, workers: int) -> float:
+    """At the end, each worker but one waits for about the time of a task."""
     busy = useful_workers(cycles, tasks, workers)
-    return cycles / busy * (1 + IDLE_TASKS * (busy - 1) / tasks)
+    return cycles / busy * (1 + (busy - 1) / tasks)
 
 
 class Schedule(ABC):
@@ -76,7 +76,7 @@ class Schedule(ABC):
 
     @cached_property
     def prefetched_lines(self) -> int:
-        """None, if the arrays may all be in the cache already."""
+        """0 if the arrays may all be in the cache already."""
         size = sum(map(prod, self.view.problem.shapes)) * self.simd.itemsize
         return self.form.cpu.cache_bytes // 2 // LINE_BYTES * (size > self.form.cpu.cache_bytes)
 

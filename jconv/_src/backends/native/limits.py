@@ -1,0 +1,27 @@
+"""What no native algorithm can run."""
+
+from math import prod
+
+from jconv._src.core.epilogue import Requantization
+from jconv._src.core.problem import Problem
+from jconv._src.core.target import Target
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+MAX_PHASES, MAX_TAPS = 1 << 12, 1 << 17  # A program holds tables of them.
+
+
+def why_not_native(p: Problem, target: Target) -> str | None:
+    g = p.geometry
+    if isinstance(target.native, str):
+        return target.native
+    if not isinstance(p.epilogue, Requantization):
+        for dtype in (*p.operand_dtypes[: 2 - p.epilogue.dequantizes], p.out_dtype):
+            if dtype.name not in FLOATS:
+                return f"there is no native kernel for {dtype}"
+    if not isinstance(p.batch, int):
+        return "the batch size is symbolic"
+    if g.taps > MAX_TAPS:
+        return f"the kernel has over {MAX_TAPS} taps"
+    if p.op == "data_grad" and prod(map(min, g.stride, g.size)) > MAX_PHASES:
+        return f"the stride has over {MAX_PHASES} phases"
+    return None
