@@ -36,7 +36,7 @@ def main() -> None:
         axis.xaxis.set_major_formatter("{x:g}x")
         axis.tick_params(which="minor", labelbottom=False)
         axis.grid(alpha=0.3)
-    axes[1].set_xticks([0.25, 0.5, 1, 2, 4, 8])
+    axes[1].set_xticks([0.5, 1, 2, 4, 8, 16])
     axes[0].legend()
     figure.savefig(args.picture, dpi=85)
 
