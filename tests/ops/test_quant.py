@@ -93,8 +93,8 @@ def test_wide_channels_last_layers_stay_in_8_bits(rng, algorithm, channels, made
     expected = oracle.conv(x.astype(int) - 7, w.astype(int), (1, 1), [(padding,) * 2] * 2, (1, 1))
     assert_array_equal(compiled(x, w), to_layout(expected, True))
     if algorithm is None:
-        expected = "blocked" if isinstance(host.describe(), Cpu) else "matmul"
-        assert plans_of(sums, x, w)[0][1].algorithm == expected
+        expected = "native" if isinstance(host.describe(), Cpu) else "xla"
+        assert plans_of(sums, x, w)[0][1].backend == expected
         return
     text = compiled.as_text()
     images = re.findall(r" convolution\((%[\w.]+)", text)
