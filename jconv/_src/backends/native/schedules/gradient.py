@@ -50,7 +50,7 @@ from jconv._src.backends.native.schedules.windows import Staging, Window
 from jconv._src.core.epilogue import NO_EPILOGUE
 from jconv._src.core.geometry import Ints, ceil_div, round_up, with_item
 
-ENOUGH_TASKS = 64
+ENOUGH_TASKS, LARGE_CYCLES = 64, 50e6
 PARALLEL_SLACK = 1.02  # What the usual workers may lose so that more of them would have tasks.
 
 
@@ -207,8 +207,18 @@ class GradientSchedule(Schedule):
     def with_tile(self, tile: Ints) -> Self:
         return type(self)(self.form, tile, self._fixed_parts)
 
+    def _with_enough_tiles(self) -> Self:
+        """A large layer gets them on every machine, since they cannot be cut later."""
+        blocks = prod(map(ceil_div, self.view.sizes[:BATCH], self.form.units)) * self.grid[SUMMED]
+        if self.cycles < LARGE_CYCLES or blocks * self.tiles >= ENOUGH_TASKS:
+            return self
+        halves = self.halves(range(BATCH, SUMMED))
+        best = min(halves, key=lambda half: half.time(USUAL_WORKERS), default=self)
+        return self if best is self else best._with_enough_tiles()
+
     def for_this_machine(self) -> Self:
-        fixed = type(self)(self.form, self.tile, self._most_parts(PARALLEL_SLACK))
+        cut = self._with_enough_tiles()
+        fixed = type(self)(self.form, cut.tile, cut._most_parts(PARALLEL_SLACK))
         threads = self.form.cpu.threads
         return fixed.refined(threads, range(BATCH)) if threads > USUAL_WORKERS else fixed
 

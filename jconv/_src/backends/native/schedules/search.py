@@ -1,6 +1,7 @@
 """Choose a tile by estimated cycles. Nothing is timed."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from functools import cached_property
 from math import prod
 from typing import Self
@@ -95,18 +96,16 @@ class Schedule(ABC):
     def with_tile(self, tile: Ints) -> Self:
         return type(self)(self.form, tile)
 
+    def halves(self, axes: range) -> Iterator[Self]:
+        for axis in axes:
+            half = round_up(ceil_div(self.tile[axis], 2), self.form.units[axis])
+            if half < self.tile[axis]:
+                yield self.with_tile(with_item(self.tile, axis, half))
+
     def refined(self, workers: int, axes: range) -> Self:
         """Halve the tile along its best axis, for as long as that saves time."""
-        best = self
-        while True:
-            options = [best]
-            for axis in axes:
-                half = round_up(ceil_div(best.tile[axis], 2), self.form.units[axis])
-                if half < best.tile[axis]:
-                    options.append(best.with_tile(with_item(best.tile, axis, half)))
-            previous, best = best, min(options, key=lambda option: option.time(workers))
-            if best is previous:
-                return best
+        best = min([self, *self.halves(axes)], key=lambda option: option.time(workers))
+        return self if best is self else best.refined(workers, axes)
 
     @abstractmethod
     def for_this_machine(self) -> Self:
