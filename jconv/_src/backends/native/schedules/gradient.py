@@ -9,7 +9,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from math import prod
+from math import inf, prod
 from typing import Self
 
 from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, dot, unravel
@@ -50,7 +50,7 @@ from jconv._src.backends.native.schedules.windows import Staging, Window
 from jconv._src.core.epilogue import NO_EPILOGUE
 from jconv._src.core.geometry import Ints, ceil_div, round_up, with_item
 
-ENOUGH_TASKS, LARGE_CYCLES = 64, 50e6
+ENOUGH_TASKS, LARGE_CYCLES = 64, 40e6
 PARALLEL_SLACK = 1.02  # What the usual workers may lose so that more of them would have tasks.
 
 
@@ -207,18 +207,22 @@ class GradientSchedule(Schedule):
     def with_tile(self, tile: Ints) -> Self:
         return type(self)(self.form, tile, self._fixed_parts)
 
-    def _with_enough_tiles(self) -> Self:
-        """A large layer gets them on every machine, since they cannot be cut later."""
+    def _lacks_tasks(self, parts: int) -> bool:
+        """Whether a large layer would have too few, however finely its channels were cut."""
         blocks = prod(map(ceil_div, self.view.sizes[:BATCH], self.form.units)) * self.grid[SUMMED]
-        if self.cycles < LARGE_CYCLES or blocks * self.tiles >= ENOUGH_TASKS:
-            return self
-        halves = self.halves(range(BATCH, SUMMED))
-        best = min(halves, key=lambda half: half.time(USUAL_WORKERS), default=self)
-        return self if best is self else best._with_enough_tiles()
+        return self.cycles >= LARGE_CYCLES and blocks * parts < ENOUGH_TASKS
+
+    def _in_enough_parts(self) -> Self:
+        """The same on every machine, since the positions cannot be cut later."""
+        halves = list(self.halves(range(BATCH, SUMMED)))
+        if halves and self._lacks_tasks(self.tiles):
+            return min(halves, key=lambda half: half.time(USUAL_WORKERS))._in_enough_parts()
+        parts = self._most_parts(PARALLEL_SLACK)
+        parts = self._most_parts(inf) if self._lacks_tasks(parts) else parts
+        return type(self)(self.form, self.tile, parts)
 
     def for_this_machine(self) -> Self:
-        cut = self._with_enough_tiles()
-        fixed = type(self)(self.form, cut.tile, cut._most_parts(PARALLEL_SLACK))
+        fixed = self._in_enough_parts()
         threads = self.form.cpu.threads
         return fixed.refined(threads, range(BATCH)) if threads > USUAL_WORKERS else fixed
 
