@@ -128,7 +128,7 @@ class Blocked(Form):
                 offset, count = layouts.phase_offset(residues), prod(map(len, taps))
                 phases.append((*residues, offset, first, count, cells[residues[-1]]))
                 first += len(tables[-1])
-        return BlockedSum(*shared, np.array(phases), np.concatenate(tables))
+        return BlockedSum(*shared, np.concatenate(tables), np.array(phases))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jconv._src.backends.native.schedules.view import View
-from jconv._src.core.geometry import with_item
+from jconv._src.backends.xla.arrays import zero_pad
 from jconv._src.core.layouts import along_weight, axes_of, split_axis
 from jconv._src.core.problem import Problem
 from jconv._src.core.target import Cpu
@@ -27,7 +27,7 @@ def integer_operands(
 
 
 def _padded(array: Array, axis: int, length: int) -> Array:
-    return jnp.pad(array, with_item(((0, 0),) * array.ndim, axis, (0, length - array.shape[axis])))
+    return zero_pad(array, axis, [(0, length - array.shape[axis])])
 
 
 def _in_whole_lanes(view: View, x: Array) -> Array:

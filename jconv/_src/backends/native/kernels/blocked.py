@@ -25,23 +25,24 @@ class Panels:
 
 
 @dataclass(frozen=True)
-class BlockedSum(Routine):
-    """A product whose rows are positions, and whose depth is summed channels and taps."""
-
+class BlockedKernel(Routine):
     simd: Static[Simd]
     target_dtype: Static[str]
     product: Child
     walk: Walk
     panels: Panels
+    terms: Array2D  # For each summed channel and tap: offsets in the source and the weights.
+
+
+@dataclass(frozen=True)
+class BlockedSum(BlockedKernel):
+    """A product whose rows are positions, and whose depth is summed channels and taps."""
+
     phases: Array2D  # Residues; target offset; first term; terms per channel; cells joined.
-    terms: Array2D
 
     def emit(self, f: Body, tile: Tile) -> None:
-        walk, panels, (source, weights, target) = (
-            self.walk,
-            self.panels,
-            tile.arrays(self.simd, self.target_dtype),
-        )
+        walk, panels = self.walk, self.panels
+        source, weights, target = tile.arrays(self.simd, self.target_dtype)
         for *residues, offset, first, taps, cells in self.phases.rows():
             positions = walk.list_positions(tile, walk.counts(tile, residues))
             for group in f.loop(0, tile.extent[0]):
@@ -60,22 +61,12 @@ class BlockedSum(Routine):
 
 
 @dataclass(frozen=True)
-class BlockedGradient(Routine):
+class BlockedGradient(BlockedKernel):
     """The same product with rows and depth exchanged."""
 
-    simd: Static[Simd]
-    target_dtype: Static[str]
-    product: Child
-    walk: Walk
-    panels: Panels
-    terms: Array2D
-
     def emit(self, f: Body, tile: Tile) -> None:
-        walk, panels, (source, weights, target) = (
-            self.walk,
-            self.panels,
-            tile.arrays(self.simd, self.target_dtype),
-        )
+        walk, panels = self.walk, self.panels
+        source, weights, target = tile.arrays(self.simd, self.target_dtype)
         positions = walk.list_positions(tile, tile.extent)
         for group in f.loop(0, tile.extent[0]):
             for n, _ in panels.each(f, tile):
