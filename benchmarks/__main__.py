@@ -14,6 +14,8 @@ import numpy as np
 
 import jconv
 from benchmarks import jax_ops, peak, report, workloads
+from benchmarks.models import measure_network
+from benchmarks.networks import NETWORKS, Network
 from benchmarks.timing import keep_freed_memory, race
 from benchmarks.workloads import Workload
 
@@ -77,7 +79,7 @@ def measure(row: Workload, mode: str, dtype: str, libraries: list[str]) -> repor
 def main() -> None:
     keep_freed_memory()
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("rows", nargs="*", help="names or groups of workloads.json (default: all)")
+    parser.add_argument("rows", nargs="*", help="names or groups, such as networks (default: all)")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--mode", choices=["forward", "training"], help="default: both")
     parser.add_argument("--skip", nargs="+", choices=["xla", "lax", *report.PEERS], default=[])
@@ -87,7 +89,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write the times to this file")
     args = parser.parse_args()
 
-    rows = workloads.select(args.rows)
+    rows = workloads.select(args.rows, [*NETWORKS, *workloads.layers()])
     device = jax.devices()[0]
     if device.platform != "cpu" and args.dtype == "float32":
         jax.config.update("jax_default_matmul_precision", "highest")
@@ -103,7 +105,10 @@ def main() -> None:
     results = []
     for number, (row, mode) in enumerate(jobs, 1):
         print(f"[{number}/{len(jobs)}] {row.name}, {mode}", file=sys.stderr, flush=True)
-        results.append(measure(row, mode, args.dtype, libraries))
+        if not isinstance(row, Network):
+            results.append(measure(row, mode, args.dtype, libraries))
+        elif args.dtype == "float32":
+            results.append(measure_network(row, mode, libraries))
 
     versions = ", ".join(f"{name} {version(name)}" for name in ["jax", *peers])
     print(f"{device.device_kind}, {args.dtype}, batches times {factor}; {versions}.")

@@ -1,5 +1,6 @@
 """Each workload as a JAX function: with jconv, and as a user would write it with `jax.lax`."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -151,6 +152,21 @@ class _PlainLax:
             columns
         )[0]
 
+    def max_pool(self, x: Array, start: float = -np.inf, combine: Any = lax.max) -> Array:
+        def on_all_axes(values: list[Any], neutral: Any) -> list[Any]:
+            return [neutral, *values, neutral] if self.last else [neutral, neutral, *values]
+
+        kernel, stride = (
+            on_all_axes(self.row.kernel, 1),
+            on_all_axes(self.row.per_axis("stride"), 1),
+        )
+        return lax.reduce_window(
+            x, start, combine, kernel, stride, on_all_axes(self.padding, (0, 0))
+        )
+
+    def avg_pool(self, x: Array) -> Array:
+        return self.max_pool(x, 0, lax.add) / math.prod(self.row.kernel)
+
     def quant_conv(self, x: Array, w: Array) -> Array:
         # Padding with the zero point and correcting afterwards keeps the operands int8.
         widths = [(0, 0), *self.padding, (0, 0)] if self.last else [(0, 0), (0, 0), *self.padding]
@@ -179,7 +195,7 @@ def compiled(function: Callable[..., Any], arrays: list[np.ndarray]) -> Callable
     return lambda: jax.block_until_ready(executable(*on_device))
 
 
-def agrees(actual: Any, expected: Any) -> bool:
+def agrees(actual: Any, expected: Any, tolerance: float = 1e-4) -> bool:
     """Whether a result of any library equals a JAX one. uint8 is taken as shifted int8."""
     expected = np.asarray(expected)
     values = (
@@ -187,7 +203,7 @@ def agrees(actual: Any, expected: Any) -> bool:
     )
     if expected.dtype == np.int8:
         return np.array_equal(values.astype(int) - 128 * (values.dtype == np.uint8), expected)
-    tolerance = 1e-4 if expected.dtype == np.float32 else 5e-2
+    tolerance = tolerance if expected.dtype == np.float32 else 5e-2
     values, expected = values.astype(np.float32), expected.astype(np.float32)
     return bool(np.abs(values - expected).max() <= tolerance * np.abs(expected).max())
 

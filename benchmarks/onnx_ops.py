@@ -14,22 +14,39 @@ Run = Callable[[], list[np.ndarray]]
 
 
 def _session(operator: str, x: np.ndarray, constants: list[Any], **attributes: Any) -> Run:
-    """Weights are constants of the graph, so the runtime packs them ahead of time."""
-    tensors = [numpy_helper.from_array(np.asarray(c), f"c{i}") for i, c in enumerate(constants)]
-    node = helper.make_node(operator, ["x", *(t.name for t in tensors)], ["y"], **attributes)
+    return session(x, [(operator, ["x", *constants], attributes)])
+
+
+def session(x: np.ndarray, operations: list[tuple[str, list[Any], dict[str, Any]]]) -> Run:
+    """An input is "x", the result "y1" of the first operation and so on, or an array.
+
+    Weights are constants of the graph, so the runtime packs them ahead of time.
+    """
+    tensors: list[Any] = []
+    nodes = []
+
+    def name(value: Any) -> str:
+        if isinstance(value, str):
+            return value
+        tensors.append(numpy_helper.from_array(np.asarray(value), f"c{len(tensors)}"))
+        return tensors[-1].name
+
+    for number, (operator, inputs, attributes) in enumerate(operations, 1):
+        nodes.append(
+            helper.make_node(operator, list(map(name, inputs)), [f"y{number}"], **attributes)
+        )
     kind = helper.np_dtype_to_tensor_dtype(x.dtype)
-    ends = [
-        helper.make_tensor_value_info(*end) for end in [("x", kind, x.shape), ("y", kind, None)]
-    ]
-    graph = helper.make_graph([node], operator, ends[:1], ends[1:], tensors)
+    ends = [("x", kind, x.shape), (f"y{len(nodes)}", kind, None)]
+    first, last = (helper.make_tensor_value_info(*end) for end in ends)
+    graph = helper.make_graph(nodes, "benchmark", [first], [last], tensors)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = os.cpu_count()
     options.log_severity_level = 3
     # Threads that spin between calls would take the cores from the next contestant.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return lambda: session.run(None, {"x": x})
+    runtime = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return lambda: runtime.run(None, {"x": x})
 
 
 def _as(dtype: str, *int8_values: Any) -> list[np.ndarray]:
@@ -51,6 +68,11 @@ def contestants(row: Workload, arrays: list[np.ndarray]) -> Iterator[tuple[str, 
         yield "first", _session("ConvTranspose", x, weights, output_padding=extra, **layer)
     elif row.op == "causal_conv1d":
         yield "first", _session("Conv", x, weights, **{**layer, "pads": [row.kernel[0] - 1, 0]})
+    elif row.op in ("max_pool", "avg_pool"):
+        operator, counts = (
+            ("MaxPool", {}) if row.op == "max_pool" else ("AveragePool", {"count_include_pad": 1})
+        )
+        yield "first", _session(operator, x, [], kernel_shape=row.kernel, **window, **counts)
     elif row.op == "fold":
         yield "first", _session("Col2Im", x, [row.x[2:], row.kernel], **window)
     elif row.op == "quant.conv":

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 from statistics import geometric_mean
-
-from benchmarks.workloads import Workload
+from typing import Any
 
 PEERS = ("torch", "onnxruntime")
 SUMMARIES = {
+    "networks": ("networks",),
     "transposed and grouped": ("transposed", "grouped"),
     "dense": ("dense",),
     "all float convolutions": ("transposed", "grouped", "dense"),
     "patches and streaming": ("patches", "streaming"),
+    "pooling": ("pooling",),
     "int8": ("int8",),
 }
 
@@ -19,7 +20,7 @@ SUMMARIES = {
 class Result:
     """Milliseconds by (library, layout). A ratio is the other's time over jconv's."""
 
-    row: Workload
+    row: Any  # With a name and a group.
     mode: str
     times: dict[tuple[str, str], float]
     flops: int = 0  # Of a direct sum.
@@ -34,7 +35,7 @@ class Result:
             ours = ours if against == "lax" else self.of("xla")
             return [theirs / own for theirs, own in zip(self.of("lax"), ours, strict=False)]
         if against == "own layouts":
-            return [min(ours) / max(ours)]
+            return [min(ours) / max(ours)] if len(ours) > 1 else []
         return [min(self.of(*PEERS)) / min(ours)] if self.of(*PEERS) else []
 
 
@@ -68,7 +69,8 @@ def table(results: list[Result], mode: str) -> str:
             times += [_numbers(sorted(result.of(peer))[:1]) for peer in PEERS]
             ratios = [_numbers(result.ratios(against), "x") for against in ("lax", "peer")]
             rates = [
-                _numbers([n / min(result.of("jconv")) / 1e6]) for n in (result.flops, result.bytes)
+                _numbers([n / min(result.of("jconv")) / 1e6] if n else [])
+                for n in (result.flops, result.bytes)
             ]
             lines.append(_line(result.row.name, *times, *ratios, *rates))
     return "\n".join(lines)

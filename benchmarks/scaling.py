@@ -69,7 +69,7 @@ def main() -> None:
     print(f"Channels first, then last. The last two columns are at {FACTOR} times the batch.\n")
     print("| row | first result, s | in training, s | time per FLOP | temporary MB |")
     print("| --- " * 5 + "|")
-    for row in workloads.select(args.rows):
+    for row in workloads.select(args.rows, workloads.layers()):
         columns = []
         for last in (False, True):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

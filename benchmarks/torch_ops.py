@@ -44,29 +44,39 @@ def _function(row: Workload) -> Callable[..., Tensor]:
             state = cells[..., 1:]
         return torch.stack(outputs)
 
-    def convolution(x: Tensor, w: Tensor) -> Tensor:
-        return getattr(functional, f"{row.op}{row.rank}d")(x, w, **options)
+    def namesake(*tensors: Tensor) -> Tensor:
+        return getattr(functional, f"{row.op}{row.rank}d")(*tensors, **options)
 
     special: list[Callable[..., Tensor]] = [unfold, fold, causal_conv1d, causal_conv1d_update]
-    return {function.__name__: function for function in special}.get(row.op, convolution)
+    return {function.__name__: function for function in special}.get(row.op, namesake)
 
 
 def contestants(
     row: Workload, arrays: list[np.ndarray], cotangent: np.ndarray | None, device: str
 ) -> Iterator[tuple[str, Callable[[], list[Tensor]]]]:
     """A timed function for each memory format; with a cotangent, it also takes the gradients."""
-    if row.op == "quant.conv":
-        return
-    function = _function(row)
+    if row.op != "quant.conv":
+        yield from in_each_format(
+            _function(row), arrays, cotangent, device, 1 if row.op == "fold" else row.rank
+        )
+
+
+def in_each_format(
+    function: Callable[..., Tensor],
+    arrays: list[np.ndarray],
+    cotangent: np.ndarray | None,
+    device: str,
+    rank: int,
+) -> Iterator[tuple[str, Callable[[], list[Tensor]]]]:
     formats = {"first": torch.contiguous_format}
-    if row.rank > 1 and row.op != "fold":
-        formats["last"] = torch.channels_last if row.rank == 2 else torch.channels_last_3d
+    if rank > 1:
+        formats["last"] = torch.channels_last if rank == 2 else torch.channels_last_3d
 
     def contestant(memory_format: torch.memory_format) -> Callable[[], list[Tensor]]:
         def place(array: np.ndarray) -> Tensor:
             tensor = torch.tensor(array.astype(np.float32), device=device)
             tensor = tensor.to(getattr(torch, array.dtype.name))
-            return tensor.to(memory_format=memory_format) if array.ndim == row.rank + 2 else tensor
+            return tensor.to(memory_format=memory_format) if array.ndim == rank + 2 else tensor
 
         tensors = [place(array).requires_grad_(cotangent is not None) for array in arrays]
         dy = None if cotangent is None else place(cotangent)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -76,12 +77,13 @@ class Workload:
         ]
 
 
-def select(labels: list[str]) -> list[Workload]:
+def layers() -> list[Workload]:
+    rows = json.loads(Path(__file__).with_name("workloads.json").read_text())
+    return [Workload(**row) for row in rows]
+
+
+def select(labels: list[str], rows: Sequence[Any]) -> list[Any]:
     """The rows with these names or groups; all of them for none."""
-    rows = [
-        Workload(**row)
-        for row in json.loads(Path(__file__).with_name("workloads.json").read_text())
-    ]
     if unknown := set(labels) - {label for row in rows for label in (row.name, row.group)}:
         raise SystemExit(f"No such row or group: {', '.join(sorted(unknown))}")
     return [row for row in rows if not labels or row.name in labels or row.group in labels]

@@ -2,6 +2,7 @@
 
 from jconv import lax, onnx, quant
 from jconv._src import names as _names
+from jconv._src.adapters.models import accelerate, disable, enable
 from jconv._src.core.activations import Clip, LeakyRelu
 from jconv._src.ops.conv import (
     conv,
@@ -24,6 +25,20 @@ from jconv._src.ops.gradients import (
 from jconv._src.ops.options import options
 from jconv._src.ops.padding import pad, pad_grad
 from jconv._src.ops.patches import fold, unfold
+from jconv._src.ops.pooling import (
+    adaptive_avg_pool,
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    avg_pool,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
 from jconv._src.ops.streaming import causal_conv1d, causal_conv1d_update
 from jconv._src.ops.streaming_transposed import (
     causal_conv_transpose1d,
@@ -35,6 +50,15 @@ __version__ = "0.1.0"
 __all__ = [
     "Clip",
     "LeakyRelu",
+    "accelerate",
+    "adaptive_avg_pool",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "avg_pool",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
     "causal_conv1d",
     "causal_conv1d_update",
     "causal_conv_transpose1d",
@@ -52,9 +76,15 @@ __all__ = [
     "conv_transpose3d",
     "conv_transpose_grad_input",
     "conv_transpose_grad_weight",
+    "disable",
+    "enable",
     "explain",
     "fold",
     "lax",
+    "max_pool",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
     "onnx",
     "options",
     "pad",

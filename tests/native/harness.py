@@ -164,7 +164,7 @@ class Task:
 
     def run(self, recipe, at_end=True, pool=None, program=None):
         arrays = [self.stored(name, self.array(name)) for name in ARRAYS[self.op][:2]]
-        operands = recipe.operands(*arrays, *[self.bias] * self.epilogue.bias)
+        operands = recipe.operands(*arrays, *[self.bias] * (self.bias is not None))
         program = program or recipe.program()
         return run_program(program, self.problem.shapes[2], self.dtype, operands, at_end, pool)
 
@@ -174,7 +174,7 @@ class Task:
         size = {"conv": [], "data_grad": [case.size], "weight_grad": [case.kernel]}[self.op]
         operands = (self.array(name).astype(float) for name in (first, second))
         sums = getattr(oracle, self.op)(*operands, *size, **case.options)
-        if self.epilogue.bias:
+        if self.bias is not None:
             sums += self.bias.reshape(-1, *[1] * len(case.size))
         return self.stored(result, sums)
 

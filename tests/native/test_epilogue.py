@@ -38,7 +38,7 @@ every_activation = pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 def test_every_kernel_applies_it(rng, activation, lanes):
     for name, last in zip(NATIVE, (False, False, True, True), strict=True):
         case = layer(rng, (1, 19, 9, 21), (19, 1, 3, 3), padding=1, groups=19, last=last)
-        task = Task(case, "conv", epilogue=Epilogue(True, activation), bias=normal(rng, 19))
+        task = Task(case, "conv", epilogue=Epilogue.of(True, activation), bias=normal(rng, 19))
         result = task.run(task.plan(name, cpu_with(lanes)).recipe)
         assert_close(result, ACTIVATIONS[activation](task.expected()))
 
@@ -139,7 +139,7 @@ def test_any_float_type_makes_any_other(rng, dtype, out_dtype):
 
 def test_a_tile_with_one_channel_of_each_group_gets_its_own_bias(rng):
     case = layer(rng, (1, 40, 50), (80, 1, 3), groups=40, last=True)
-    task = Task(case, "conv", epilogue=Epilogue(bias=True), bias=normal(rng, 80))
+    task = Task(case, "conv", epilogue=Epilogue.of(bias=True), bias=normal(rng, 80))
     recipe = task.plan("planar", cpu_with(8)).recipe
     form = replace(recipe.schedule.form, made_at_once=1)
     schedule = type(recipe.schedule)(form, (40, 1, *form.view.sizes[2:]))

@@ -24,7 +24,7 @@ def test_random_layers(seed):
         task, floor = Task(case, op, dtype), -np.inf
         if made is not None and seed % 2:
             bias = normal(rng, made.shape[1]).astype(task.problem.sum_dtype)
-            task = replace(task, epilogue=Epilogue(bias=True, activation="relu"), bias=bias)
+            task = replace(task, epilogue=Epilogue.of(bias=True, activation="relu"), bias=bias)
             floor = 0
         sums = task.expected()
         expected, scale = np.maximum(sums, floor), np.abs(sums).max()

@@ -5,23 +5,17 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.lax import PrecisionLike
+
+# By name, since users assign jconv's functions over lax's.
+from jax.lax import conv_general_dilated as plain_conv
+from jax.lax import conv_transpose as plain_transpose
 from jax.typing import DTypeLike
 
+from jconv._src.adapters.rewriting import convolutions_of
 from jconv._src.arguments.entry import frozen
-from jconv._src.core.geometry import extent
-from jconv._src.core.layouts import (
-    as_transposed_weight,
-    permute,
-    permuted_shape,
-    swap_letters,
-)
-from jconv._src.ops import conv as conv_ops
-
-_DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+from jconv._src.compat import jaxprs
 
 
 def conv_general_dilated(
@@ -74,7 +68,7 @@ def conv_general_dilated(
         precision=precision,
         preferred_element_type=preferred_element_type,
     )
-    return _route(lax.conv_general_dilated, (*options, ("out_sharding", out_sharding)), lhs, rhs)
+    return _route(plain_conv, (*options, ("out_sharding", out_sharding)), lhs, rhs)
 
 
 def conv_transpose(
@@ -122,7 +116,7 @@ def conv_transpose(
         preferred_element_type=preferred_element_type,
         use_consistent_padding=use_consistent_padding,
     )
-    return _route(lax.conv_transpose, options, lhs, rhs)
+    return _route(plain_transpose, options, lhs, rhs)
 
 
 def _static(**options: Any) -> tuple[tuple[str, Any], ...]:
@@ -134,61 +128,4 @@ def _static(**options: Any) -> tuple[tuple[str, Any], ...]:
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _route(function: Any, static: tuple[tuple[str, Any], ...], x: Array, w: Array) -> Array:
-    options = dict(static)
-    plain = partial(function, **options)
-    traced = jax.make_jaxpr(plain)(x, w)
-    params, (result,) = traced.eqns[-1].params, traced.out_avals
-    if not _has_a_form(params, x, w, result):
-        return plain(x, w)
-    x_spec, w_spec, y_spec = params["dimension_numbers"]
-    last = x_spec[1] == x.ndim - 1
-    layout = "NSC" if last else "NCS"
-    # The layout nearest to lax's, so that the usual orders of axes need no transpose.
-    weight_layout = "".join(sorted("OIK", key=lambda letter: w_spec["OIK".index(letter)]))
-    x = permute(x.transpose(x_spec), "NCS", layout)
-    w = permute(w.transpose(w_spec), "OIK", weight_layout)
-    groups = params["feature_group_count"]
-    padding, stride = params["padding"], params["window_strides"]
-    op: Any = conv_ops.conv
-    if options.get("transpose_kernel") or max(params["lhs_dilation"]) > 1:
-        op, stride = conv_ops.conv_transpose, params["lhs_dilation"]
-        kernel = permuted_shape(w.shape, weight_layout, "OIK")[2:]
-        if options.get("transpose_kernel"):
-            weight_layout = swap_letters(weight_layout)
-        else:
-            w = as_transposed_weight(w, weight_layout, groups)
-        spans = map(extent, kernel, params["rhs_dilation"])
-        padding = [
-            (n - 1 - before, n - 1 - after)
-            for n, (before, after) in zip(spans, padding, strict=True)
-        ]
-    y = op(
-        x,
-        w,
-        stride=stride,
-        padding=padding,
-        dilation=params["rhs_dilation"],
-        groups=groups,
-        channels_last=last,
-        weight_layout=weight_layout,
-        precision=params["precision"],
-        out_dtype=result.dtype,
-    )
-    y = jnp.transpose(permute(y, layout, "NCS"), np.argsort(y_spec).tolist())
-    return jax.sharding.reshard(y, result.sharding) if result.sharding.mesh.explicit_axes else y
-
-
-def _has_a_form(params: dict[str, Any], x: Array, w: Array, result: Any) -> bool:
-    return (
-        x.dtype.name in _DTYPES
-        and result.dtype.name in _DTYPES
-        and 3 <= x.ndim <= 5
-        and all(
-            isinstance(size, int)
-            for size in (*w.shape, *(x.shape[a] for a in params["dimension_numbers"][0][1:]))
-        )
-        and 0 not in (*x.shape, *w.shape, *result.shape)
-        and params["batch_group_count"] == 1
-        and 1 in (max(params["lhs_dilation"]), max(params["window_strides"]))
-        and isinstance(params["precision"], tuple | None)
-    )
+    return jaxprs.rewritten(partial(function, **dict(static)), convolutions_of, x, w)

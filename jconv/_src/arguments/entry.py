@@ -46,7 +46,7 @@ def public_op(
             given = dict(zip(positional, args, strict=False), **kwargs)
             if len(given) < len(args) + len(kwargs):
                 signature.bind(*args, **kwargs)  # Raises Python's own error.
-            given |= {name: _operand(name, given[name]) for name in arrays if name in given}
+            given |= {name: as_operand(name, given[name]) for name in arrays if name in given}
             if check is not None:
                 check(given)
             operands = {name: given.pop(name) for name in arrays if name in given}
@@ -68,7 +68,7 @@ def public_op(
     return decorate
 
 
-def _operand(name: str, value: Any) -> Any:
+def as_operand(name: str, value: Any) -> Any:
     if value is None or isinstance(value, Array | np.ndarray | np.generic | int | float | complex):
         return value
     if type(value) not in (list, tuple) and not jax.tree_util.all_leaves([value]):

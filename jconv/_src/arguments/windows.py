@@ -135,16 +135,20 @@ def stamping(
     )
 
 
-def _slide(g: Geometry, size: Ints, padding: Any) -> Geometry:
+def with_image(g: Geometry, size: Ints, padding: Any) -> Geometry:
     pairs = read_padding(padding, len(size))
     if isinstance(pairs, str):
         pairs = tuple(map(named_padding, [pairs] * len(size), size, g.window, g.stride))
-    g = replace(g, size=size, padding=pairs)
+    return replace(g, size=size, padding=pairs)
+
+
+def _slide(g: Geometry, size: Ints, padding: Any) -> Geometry:
+    g = with_image(g, size, padding)
     if any(padded < span for padded, span in zip(g.padded_size, g.window, strict=True)):
         raise BadShapeError(
             f"the kernel {g.kernel} with dilation {g.dilation} spans {g.window}, which is longer "
-            f"than the padded input {g.padded_size} (size {size}, padding {pairs}). Add padding, "
-            "or use a smaller kernel or dilation."
+            f"than the padded input {g.padded_size} (size {size}, padding {g.padding}). Add "
+            "padding, or use a smaller kernel or dilation."
         )
     return replace(g, grid=tuple(map(window_count, g.padded_size, g.window, g.stride)))
 

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+
 
 def accumulation_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype in which values are summed: at least 32 bits wide."""

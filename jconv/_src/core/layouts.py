@@ -43,7 +43,10 @@ def as_transposed_weight(w: Array, layout: str, groups: int) -> Array:
 
     The layout stays. The taps are flipped, and the groups move from the O axis to the I axis.
     """
-    w = lax.rev(w, axes_of(layout, w.ndim)["K"])
+    return with_groups_on_inputs(lax.rev(w, axes_of(layout, w.ndim)["K"]), layout, groups)
+
+
+def with_groups_on_inputs(w: Array, layout: str, groups: int) -> Array:
     if groups == 1:
         return w
     w = split_axis(w, axes_of(layout, w.ndim)["O"][0], groups)

@@ -1,5 +1,6 @@
 """A decision as data, and the protocol of the algorithms that make one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 from typing import Protocol
@@ -17,17 +18,11 @@ class Recipe(Protocol):
     def __call__(self, p: Problem, target: Target, a: Array, b: Array, /) -> Array: ...
 
 
-class WholeRecipe(Protocol):
-    """The same with the problem's epilogue, whose operands follow."""
-
-    def __call__(self, p: Problem, target: Target, /, *arrays: Array) -> Array: ...
-
-
 @dataclass(frozen=True)
 class Plan:
     algorithm: str
     backend: str
-    recipe: WholeRecipe
+    recipe: Callable[..., Array]  # Of the problem, the target and all operands.
     reason: str = ""  # Why it was chosen, in one line.
     cost: float = inf  # Comparable within a back end. Infinite for a plan that must be named.
 

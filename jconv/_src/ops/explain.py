@@ -1,5 +1,6 @@
 """Report what jconv would run, without running it."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from math import prod
@@ -9,10 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jconv._src.compat import jaxprs
+from jconv._src.compat.jaxprs import Equation
+from jconv._src.core.epilogue import Epilogue
 from jconv._src.core.geometry import Ints
+from jconv._src.ops.epilogue_names import part_names
 from jconv._src.planning.targets import default_target
 from jconv._src.primitives.convolutions import ConvCall
-from jconv._src.primitives.linear_op import Call, traced_calls
+from jconv._src.primitives.fusion import FusedCall
+from jconv._src.primitives.linear_op import PREFIX, Call
+from jconv._src.primitives.pooling import PoolCall
+
+LEFT_TO_LAX = "left to lax, as {}"  # The scope that `accelerate` gives such an equation.
 
 
 class _Fields(NamedTuple):
@@ -84,8 +93,8 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         )
         return fn(*args, **kwargs)
 
-    calls = traced_calls(run, abstract)
-    return Explanation(_record(op, call, types) for op, call, types in calls if call.name)
+    records = map(_record, jaxprs.live_equations(run, abstract))
+    return Explanation(record for record in records if record is not None)
 
 
 def _is_data(leaf: Any) -> bool:
@@ -94,18 +103,49 @@ def _is_data(leaf: Any) -> bool:
     return is_float or isinstance(leaf, jax.ShapeDtypeStruct)
 
 
-def _record(op: Any, call: Call, types: list[Any]) -> Record:
-    shapes = tuple(array.shape for array in types)
-    if not isinstance(call, ConvCall):
-        adds = op in ("fold", "pad_grad")
-        record = Record(op, shapes, prod(shapes[0]) if adds else 0, "add" if adds else "copy")
-        return record.because("it has one form")
-    here = replace(call, target=default_target())
+def _record(equation: Equation) -> Record | None:
+    op, call = equation.primitive.name.removeprefix(PREFIX), equation.params.get("call")
+    types = [atom.aval for atom in (*equation.invars, *equation.outvars)]
+    shapes = tuple(getattr(array, "shape", ()) for array in types)
+    if not isinstance(call, Call):
+        return _left_to_lax(equation, shapes)
+    if not call.name:
+        return None
+    call = replace(call, target=default_target())
+    if isinstance(call, ConvCall):
+        return _convolution(op, call, types)
+    if isinstance(call, PoolCall):
+        plan = call.plan(problem := call.problem(shapes[0]))
+        name = f"{call.name}{'_grad' * (call.op == 'spread')}"
+        record = Record(
+            name, shapes, prod(problem.windows_shape) * call.pooling.taps, plan.algorithm
+        )
+        return record.because(plan.reason, plan.backend)
+    adds = op in ("fold", "pad_grad")
+    record = Record(op, shapes, prod(shapes[0]) if adds else 0, "add" if adds else "copy")
+    return record.because("it has one form")
+
+
+def _left_to_lax(equation: Equation, shapes: tuple[Ints, ...]) -> Record | None:
+    name, params = equation.primitive.name, equation.params
+    found = re.search(LEFT_TO_LAX.format("([^/()]*)"), jaxprs.scope_of(equation))
+    if found is None or "window_strides" not in params:
+        return None
+    if "dimension_numbers" in params:
+        terms = 2 * prod(shapes[1][axis] for axis in params["dimension_numbers"].rhs_spec[1:])
+    else:
+        terms = prod(params["window_dimensions"])
+    return Record(name, shapes, prod(shapes[-1]) * terms, "lax").because(found[0])
+
+
+def _convolution(op: Any, call: ConvCall, types: list[Any]) -> Record:
     op = call.forward_op if op in ("layer", "quantized") else op
-    problem = here.problem(op, *types[:2])
-    plan = here.plan(problem)
-    suffix = {call.forward_op: "", "weight_grad": "_grad_weight"}.get(op, "_grad_input")
+    problem = call.problem(op, *types[:2])
+    plan = call.plan(problem)
+    is_forward = op == call.forward_op and not (isinstance(call, FusedCall) and call.is_gradient)
+    suffix = "" if is_forward else "_grad_weight" if op == "weight_grad" else "_grad_input"
     flops = 2 * problem.batch * prod(call.geometry.grid) * problem.weight_size
     shapes = replace(problem, weight_order="OIK").shapes
     record = Record(f"{call.name}{suffix}", shapes, flops, plan.algorithm)
-    return record.because(plan.reason, plan.backend)
+    fused = ", ".join(part_names(call.epilogue)) if isinstance(call.epilogue, Epilogue) else ""
+    return record.because(f"fused {fused}; {plan.reason}" if fused else plan.reason, plan.backend)

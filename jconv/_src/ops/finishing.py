@@ -63,7 +63,9 @@ class Finishing:
             check_bias_shape(self.bias.shape, layer.output_channels(w))
             extras.append(self.bias.reshape(-1).astype(self.sum_dtype))
         waits = self.activation is activate_later
-        epilogue = Epilogue(self.bias is not None, None if waits else self.activation, dequantizes)
+        epilogue = Epilogue.of(
+            self.bias is not None, None if waits else self.activation, dequantizes
+        )
         dtype = self.sum_dtype if waits else self.dtype
         y = restore_batch(layer.fused(g, x, w, dtype, epilogue, *extras))
         return AwaitingActivation(y, None, self.dtype) if waits else y

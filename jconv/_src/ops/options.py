@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+import jax
+
 from jconv._src.arguments.windows import read_flag, read_name
 from jconv._src.errors import names_errors
-from jconv._src.options import current
+from jconv._src.options import current, scope_name
 from jconv._src.planning.algorithms import by_name
 
 
@@ -43,5 +45,6 @@ def options(*, algorithm: Any = ..., native: Any = ...) -> AbstractContextManage
 
 @contextlib.contextmanager
 def _changed(changes: dict[str, Any]) -> Iterator[None]:
-    with current(current.value._replace(**changes)):
+    changed = current.value._replace(**changes)
+    with current(changed), jax.named_scope(scope_name(changed)):
         yield

@@ -6,7 +6,9 @@ from dataclasses import replace
 from math import inf, prod
 
 from jconv._src.backends.native.limits import why_not_native
+from jconv._src.backends.xla import pooling as xla_pooling
 from jconv._src.core.plan import Algorithm, Plan
+from jconv._src.core.pooling import PoolProblem
 from jconv._src.core.problem import Problem
 from jconv._src.core.target import Target
 from jconv._src.errors import BadValueError
@@ -16,9 +18,7 @@ from jconv._src.planning.algorithms import XLA, by_name, native
 
 def choose(p: Problem, target: Target, demanded: str | None, options: Options) -> Plan:
     """The plan of the algorithm that the call demands, that the options prefer, or the best."""
-    if not options.native:
-        target = replace(target, native="native=False is set, by jconv.options or JCONV_NATIVE")
-    name = demanded or options.algorithm
+    target, name = _permitted(target, options), demanded or options.algorithm
     plan = None if name is None else by_name()[name].plan(p, target)
     if isinstance(plan, Plan):
         return replace(plan, reason=f"named in {'the call' if demanded else 'jconv.options'}")
@@ -30,6 +30,18 @@ def choose(p: Problem, target: Target, demanded: str | None, options: Options) -
     return (
         best if plan is None else replace(best, reason=f"{best.reason}; {name!r} declines: {plan}")
     )
+
+
+def choose_pooling(p: PoolProblem, target: Target, options: Options) -> Plan:
+    from jconv._src.backends.native import pooling  # On first use, as in `native`.
+
+    plan = pooling.plan(p, _permitted(target, options))
+    return plan if isinstance(plan, Plan) else Plan("lax", "xla", xla_pooling.pool, plan)
+
+
+def _permitted(target: Target, options: Options) -> Target:
+    reason = "native=False is set, by jconv.options or JCONV_NATIVE"
+    return target if options.native else replace(target, native=reason)
 
 
 def _automatic(p: Problem, target: Target) -> Plan:

@@ -16,8 +16,8 @@ from jax import Array, lax
 
 from jconv._src import compat
 from jconv._src.core.dtypes import accumulation_dtype, common_dtype
-from jconv._src.core.epilogue import NO_EPILOGUE, Requantization
-from jconv._src.core.geometry import Ints
+from jconv._src.core.epilogue import NO_EPILOGUE, PER_CELL, Requantization
+from jconv._src.core.geometry import Geometry, Ints
 from jconv._src.core.layouts import axes_of, permuted_shape, split_axis
 from jconv._src.core.plan import Plan
 from jconv._src.core.problem import ARRAYS, Op, Precision, Problem
@@ -28,6 +28,7 @@ from jconv._src.primitives.linear_op import Call, LinearOp, MappedAxes
 
 @dataclass(frozen=True, kw_only=True)
 class ConvCall(Call):
+    geometry: Geometry
     transposed: bool
     precision: Precision
     algorithm: str | None
@@ -87,9 +88,8 @@ def run(op: Op, call: ConvCall, a: Array, b: Array, *extras: Array) -> Array:
     if plan.backend == "native" and call.target.partitioned:
         on_shard = partial(run, op, replace(call, target=replace(call.target, partitioned=False)))
         *operands, result = (name != "w" for name in ARRAYS[op])
-        return compat.on_batch_shards(
-            on_shard, [*operands, *[False] * len(extras), result], a, b, *extras
-        )
+        operands += [step.op == PER_CELL for step in call.epilogue.reads]
+        return compat.on_batch_shards(on_shard, [*operands, result], a, b, *extras)
     output = plan.recipe(problem, call.target, a, b, *extras)
     chex.assert_shape(output, problem.shapes[2])
     return output.astype(call.dtype)
@@ -137,7 +137,9 @@ def _vmapped(
 
 
 def _bilinear(op: Op) -> Callable[[jax.custom_vjp], LinearOp]:
-    return lambda rule: LinearOp(rule, partial(_result_shape, op), partial(_vmapped, op), arity=2)
+    return lambda rule: LinearOp(
+        rule, partial(_result_shape, op), partial(_vmapped, op), linear=(True, True)
+    )
 
 
 @_bilinear("conv")

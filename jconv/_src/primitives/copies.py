@@ -22,6 +22,7 @@ from jconv._src.primitives.linear_op import Call, LinearOp, MappedAxes
 
 @dataclass(frozen=True, kw_only=True)
 class CopyCall(Call):
+    geometry: Geometry
     mode: str = "zeros"
 
 
@@ -54,7 +55,9 @@ def _adjoint_pair(
 
         body.__name__ = move.__name__.lstrip("_")
         rule = jax.custom_vjp(body, nondiff_argnums=(0,))
-        op = LinearOp(rule, lambda call, given: shape(call.geometry, given), vmapped, arity=1)
+        op = LinearOp(
+            rule, lambda call, given: shape(call.geometry, given), vmapped, linear=(True,)
+        )
         return op
 
     copier, adder = make(copy, copied_shape, _as_bits), make(add, image_shape, _widened)

@@ -3,10 +3,9 @@
 JAX's transformations see through it, to the linear op and the epilogue that define it.
 """
 
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,10 +13,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jconv._src import compat
-from jconv._src.core.epilogue import NO_EPILOGUE, Epilogue
-from jconv._src.core.layouts import along_weight, axes_of, per_channel, split_axis
+from jconv._src.compat import jaxprs
+from jconv._src.compat.jaxprs import Jaxpr
+from jconv._src.core.epilogue import NO_EPILOGUE
+from jconv._src.core.layouts import along_weight, axes_of, split_axis
 from jconv._src.planning.targets import target_of
 from jconv._src.primitives.convolutions import OPS, ConvCall, run
+from jconv._src.primitives.fusion import FusedCall, fuse
 from jconv._src.primitives.linear_op import PREFIX, MappedAxes
 
 
@@ -26,10 +28,6 @@ def layer(call: ConvCall, x: Array, w: Array, *extras: Array) -> Array:
     if not call.epilogue:
         return OPS[call.forward_op](call, x, w)
     return _primitive.bind(*compat.vary_alike((x, w, *extras)), call=call)
-
-
-def _unrounded(call: ConvCall, x: Array, w: Array, epilogue: Epilogue = NO_EPILOGUE) -> ConvCall:
-    return replace(call, dtype=call.problem(call.forward_op, x, w).sum_dtype, epilogue=epilogue)
 
 
 def _with_float_weight(
@@ -44,11 +42,23 @@ def _with_float_weight(
     return op(replace(call, epilogue=replace(call.epilogue, dequantizes=False)), x, w, *rest)
 
 
-def _unfused(call: ConvCall, x: Array, w: Array, *extras: Array) -> Array:
+def unfused(call: ConvCall, x: Array, w: Array, *extras: Array) -> Array:
+    if isinstance(call, FusedCall):
+        return call.definition(x, w, *extras)
     if call.epilogue.dequantizes:
-        return _with_float_weight(_unfused, call, x, w, *extras)
-    sums = layer(_unrounded(call, x, w), x, w)
+        return _with_float_weight(unfused, call, x, w, *extras)
+    dtype = call.problem(call.forward_op, x, w).sum_dtype
+    sums = layer(replace(call, dtype=dtype, epilogue=NO_EPILOGUE), x, w)
     return call.epilogue.apply(call.geometry, sums, extras).astype(call.dtype)
+
+
+def _fused_again(transformed: Callable[..., Any], *args: Any) -> Any:
+    """As far as a transformation of an unfused layer allows. The layer's own op comes first."""
+
+    def rewrite(jaxpr: Jaxpr) -> Jaxpr:
+        return fuse(jaxprs.Flattener().rebuilt(jaxpr), layer, limit=1)
+
+    return jaxprs.rewritten(transformed, rewrite, *args)
 
 
 def layer_type(*types: Any, call: ConvCall) -> Any:
@@ -65,51 +75,33 @@ def _lower(lowering: compat.Lowering, call: ConvCall, *arrays: Array) -> Array:
 
 def batch_layer(
     fused: Callable[..., Array],
-    unfused: Callable[..., Array],
+    apart: Callable[..., Array],
     arrays: Sequence[Array],
     axes: MappedAxes,
 ) -> tuple[Array, int]:
     """A layer stays whole if only its data is mapped."""
     if axes[0] is None or any(axis is not None for axis in axes[1:]):
-        return jax.vmap(unfused, tuple(axes))(*arrays), 0
+        return jax.vmap(apart, tuple(axes))(*arrays), 0
     x = jnp.moveaxis(arrays[0], axes[0], 0)
     y = fused(lax.collapse(x, 0, 2), *arrays[1:])
     return y.reshape(*x.shape[:2], *y.shape[1:]), 0
 
 
 def _batch(arrays: Sequence[Array], axes: MappedAxes, *, call: ConvCall) -> tuple[Array, int]:
-    return batch_layer(partial(layer, call), partial(_unfused, call), arrays, axes)
+    if isinstance(call, FusedCall):
+        return _fused_again(jax.vmap(call.definition, tuple(axes)), *arrays), 0
+    return batch_layer(partial(layer, call), partial(unfused, call), arrays, axes)
 
 
 def _jvp(call: ConvCall, arrays: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
-    if call.epilogue.dequantizes:
-        moving = {i: arrays[i] for i, tangent in enumerate(tangents) if tangent is not None}
+    def derivative(arrays: Sequence[Array], moving: dict[int, Array]) -> tuple[Array, Array]:
+        def plain(moved: dict[int, Array]) -> Array:
+            return unfused(call, *(moved.get(i, array) for i, array in enumerate(arrays)))
 
-        def plain(moving: dict[int, Array]) -> Array:
-            return _with_float_weight(
-                layer, call, *(moving.get(i, a) for i, a in enumerate(arrays))
-            )
+        return jax.jvp(plain, ({i: arrays[i] for i in moving},), (moving,))
 
-        return jax.jvp(plain, (moving,), ({i: tangents[i] for i in moving},))
-    (x, w, *_), (dx, dw, *dextras) = arrays, tangents
-    # The activation stays in the kernel if its slope can be read from its result.
-    activation = call.epilogue.activation
-    is_fused = activation in ("relu", "relu6") and call.dtype == _unrounded(call, x, w).dtype
-    before = call.epilogue if is_fused else replace(call.epilogue, activation=None)
-    values = layer(_unrounded(call, x, w, before), *arrays)
-    terms = [
-        layer(_unrounded(call, x, w), a, b)
-        for a, b in [(dx, w), (x, dw)]
-        if a is not None and b is not None
-    ]
-    terms += [
-        jnp.broadcast_to(per_channel(call.geometry, d), values.shape)
-        for d in dextras
-        if d is not None
-    ]
-    y, dy = jax.jvp(call.epilogue.activate, (values,), (reduce(operator.add, terms),))
-    return (values if is_fused else y).astype(call.dtype), dy.astype(call.dtype)
+    return _fused_again(derivative, arrays, {i: t for i, t in enumerate(tangents) if t is not None})
 
 
 _primitive = compat.define_primitive(PREFIX + "layer", layer_type, _lower, _batch)
-compat.define_as(_primitive, _jvp, _unfused)
+compat.define_as(_primitive, _jvp, unfused)

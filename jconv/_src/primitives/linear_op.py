@@ -5,7 +5,7 @@ under `vmap` it builds one weight gradient per example. As a primitive, the op i
 derivative, its `custom_vjp` rule is its transpose, and its body runs once the target is known.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from jconv._src import compat
-from jconv._src.core.geometry import Geometry, Ints
+from jconv._src.core.geometry import Ints
 from jconv._src.core.target import UNKNOWN_TARGET, Target
 from jconv._src.planning.targets import target_of
 
@@ -27,7 +27,6 @@ PREFIX = "jconv_"
 class Call:
     """The static arguments of a linear op."""
 
-    geometry: Geometry
     dtype: np.dtype  # Of the result.
     name: str | None  # The public op, for `explain`; None for a mere step of one.
     target: Target = UNKNOWN_TARGET  # Filled in when the op is lowered.
@@ -42,14 +41,14 @@ class LinearOp:
         result_shape: Callable[..., Ints],
         vmapped: Callable[[Any, Sequence[Array], MappedAxes], tuple[Array, int]],
         *,
-        arity: int,
+        linear: Sequence[bool],
     ) -> None:
         self.defvjp = rule.defvjp
         self._rule, self._result_shape, self._vmapped = rule, result_shape, vmapped
         self._primitive = compat.define_primitive(
             PREFIX + rule.fun.__name__, self._result_type, self._lower, self._batch
         )
-        compat.define_linear(self._primitive, arity, self, rule)
+        compat.define_linear(self._primitive, linear, self, rule)
 
     def __call__(self, call: Call, *arrays: Array) -> Array:
         return self._primitive.bind(*compat.vary_alike(arrays), call=call)
@@ -68,10 +67,3 @@ class LinearOp:
             shapes = [tuple(n for i, n in enumerate(a.shape) if i != axis) for a, axis in pairs]
             return jnp.zeros((0, *self._result_shape(call, *shapes)), call.dtype), 0
         return self._vmapped(call, arrays, axes)
-
-
-def traced_calls(function: Callable[..., Any], *args: Any) -> Iterator[tuple[str, Call, list[Any]]]:
-    """Each jconv op that the result needs: its name, call, and operand and result types."""
-    for name, call, types in compat.live_equations(function, *args):
-        if isinstance(call, Call):
-            yield name.removeprefix(PREFIX), call, types

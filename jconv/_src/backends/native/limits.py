@@ -2,11 +2,11 @@
 
 from math import prod
 
+from jconv._src.core.dtypes import FLOATS
 from jconv._src.core.epilogue import Requantization
 from jconv._src.core.problem import Problem
 from jconv._src.core.target import Target
 
-FLOATS = ("float16", "bfloat16", "float32", "float64")
 MAX_PHASES, MAX_TAPS = 1 << 12, 1 << 17  # A program holds tables of them.
 
 

@@ -4,11 +4,13 @@ from functools import partial
 from typing import Any
 
 from jax import Array, lax
+from jax.lax import conv_general_dilated  # By name, since users assign jconv's over lax's.
 
 from jconv._src.backends.xla import costs
 from jconv._src.backends.xla.arrays import zero_pad
 from jconv._src.backends.xla.entry import xla_plan
 from jconv._src.backends.xla.fence import fenced
+from jconv._src.compat.rerouting import NeverRerouted
 from jconv._src.core.geometry import Geometry, Ints, Pairs, window_count
 from jconv._src.core.layouts import mirror_weight, permute
 from jconv._src.core.plan import Plan
@@ -30,10 +32,10 @@ def _convolve(p: Problem, target: Target, a: Array, b: Array) -> Array:
     data, weight = (0, g.channel_axis, *spatial), tuple(range(g.rank + 2))
 
     def convolve(image: Array, kernel: Array, specs: tuple[Ints, ...], **options: Any) -> Array:
-        return lax.conv_general_dilated(
+        return conv_general_dilated(
             image,
             kernel,
-            dimension_numbers=lax.ConvDimensionNumbers(*specs),
+            dimension_numbers=NeverRerouted(*specs),
             precision=p.precision,
             preferred_element_type=p.dtype if p.out_dtype == p.dtype else p.sum_dtype,
             **options,

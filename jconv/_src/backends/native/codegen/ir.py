@@ -74,6 +74,10 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("A generated value is not known yet. Branch with Function.when.")
 
+    @property
+    def is_literal(self) -> bool:
+        return not self.name.startswith("%")
+
     def _combine(self, integer: str, real: str, other: Operand, swap: bool = False) -> "Value":
         a, b = self.f.alike(*((other, self) if swap else (self, other)))
         opcode = real if a.type.is_real else integer

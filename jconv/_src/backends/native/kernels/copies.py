@@ -172,7 +172,7 @@ class Store(Copy):
 
         def put(row: Row, j: Value, value: Value, is_whole: bool) -> None:
             count = None if is_whole else row.inside.high - j
-            cell = Cell(row.array + j * pitch, row.channel + j * inner.channel_stride, count)
+            cell = Cell(row.array + j * pitch, row.channel + j * inner.channel_stride, count, pitch)
             v.write(cell.pointer, finisher.finish(value, cell), count, pitch)
 
         def straight(row: Row, j: Value, is_whole: bool) -> None:

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jconv._src.backends.native.codegen.activations import activate
+from jconv._src.backends.native.codegen.elementwise import TRANSCENDENTAL, on_vectors
 from jconv._src.backends.native.codegen.integers import requantize
-from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, Variable
-from jconv._src.backends.native.codegen.routine import EXTRAS
+from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, Variable, itemsize
+from jconv._src.backends.native.codegen.routine import EXTRAS, RESULT
 from jconv._src.backends.native.codegen.vectors import Lanes, Vectors
-from jconv._src.core.epilogue import Epilogue, Requantization
+from jconv._src.core.epilogue import PER_CELL, Epilogue, Requantization
+
+MAX_UNROLLED_STEPS = 8
 
 
 class Ending(NamedTuple):
@@ -33,13 +35,15 @@ class Cell(NamedTuple):
     pointer: Pointer
     channel: Operand  # Of its first lane.
     count: Operand  # Of the lanes that exist; None for all.
+    pitch: Operand = 1
 
 
 def _is_long(epilogue: Epilogue | Requantization) -> bool:
     """Whether its code is too long to repeat for every register of a block."""
     if isinstance(epilogue, Requantization):
         return epilogue.leaks or epilogue.rounding != "onnx"
-    return epilogue.activation in ("tanh", "sigmoid", "silu")
+    ops = [step.op for step in epilogue.steps if step.inputs]
+    return len(ops) > MAX_UNROLLED_STEPS or any(op in TRANSCENDENTAL for op in ops)
 
 
 class Finisher:
@@ -47,23 +51,29 @@ class Finisher:
         self.v, self.lanes_are_channels = v, lanes_are_channels
         self.epilogue, self.is_final = finish.epilogue, finish.dtype != v.simd.dtype
         # Found now: after a store, LLVM would have to look them up again.
+        self.result = v.f.buffer(RESULT).as_word()
         self.operands = [
-            v.f.buffer(EXTRAS + n, v.simd.dtype) for n in range(self.epilogue.operands)
+            (step.op, v.f.buffer(EXTRAS + n, step.detail or v.simd.dtype))
+            for n, step in enumerate(self.epilogue.reads)
         ]
 
-    def _read(self, pointer: Pointer, count: Operand) -> Value:
-        return self.v.read(pointer, None if count is None else Lanes(0, count))
+    def _read(self, pointer: Pointer, count: Operand, pitch: Operand = 1) -> Value:
+        return self.v.read(pointer, None if count is None else Lanes(0, count), pitch)
 
     def finish(self, sums: Value, cell: Cell) -> Value:
-        def operand(pointer: Pointer) -> Value:
-            at = pointer + cell.channel
+        """If an operand is read per cell, the cell lies in the result."""
+
+        def operand(kind: object, start: Pointer) -> Value:
+            if kind == PER_CELL:
+                index = (cell.pointer.as_word() - self.result) // itemsize(cell.pointer.dtype)
+                return self._read(start + index, cell.count, cell.pitch)
+            at = start + cell.channel
             return self._read(at, cell.count) if self.lanes_are_channels else self.v.broadcast(at)
 
         if isinstance(self.epilogue, Requantization):
-            return requantize(self.epilogue, sums, [operand(p) for p in self.operands[2:]])
-        if self.epilogue.bias:
-            sums += operand(self.operands[-1])
-        return activate(self.epilogue.activation, sums)
+            return requantize(self.epilogue, sums, [operand(*read) for read in self.operands[2:]])
+        operands = [operand(*read) for read in self.operands[2 * self.epilogue.dequantizes :]]
+        return self.epilogue.run(sums, operands, self.v.constant, on_vectors)
 
     def _write(self, values: Sequence[Value], cells: Sequence[Cell], ending: Ending) -> None:
         """All is read before anything is written, so a cell may appear twice."""

@@ -1,7 +1,7 @@
 """Every JAX version test, and every use of a JAX name that has no promise of stability."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax._src import dispatch
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding
 
 # Before, XLA's CPU back end fuses across optimization barriers.
@@ -78,14 +78,8 @@ def define_primitive(
             return compiled(*arrays, call=call)
 
     def lower(platform: str, context: Any, *operands: Any, call: Any) -> Any:
-        lowering = _lowering(platform, context.module_context)
-        # The body's loops start from zeros, which vary over no mesh axis: forget those types.
-        invariant = jax.sharding.ManualAxisType()
-        context = context.replace(
-            avals_in=[aval.update(manual_axis_type=invariant) for aval in context.avals_in]
-        )
-        rule = mlir.lower_fun(partial(body, lowering, call), multiple_results=False)
-        return rule(context, *operands)
+        lowering = lowering_of(platform, context)
+        return lower_as(partial(body, lowering, call), context, *operands)
 
     dispatch.prim_requires_devices_during_lowering.add(primitive)  # For custom_partitioning.
     primitive.def_impl(run_eagerly)
@@ -96,7 +90,17 @@ def define_primitive(
     return primitive
 
 
-def _lowering(platform: str, module: Any) -> Lowering:
+def lower_as(function: Callable[..., Array], context: Any, *operands: Any) -> Any:
+    # The function's loops start from zeros, which vary over no mesh axis: forget those types.
+    invariant = jax.sharding.ManualAxisType()
+    context = context.replace(
+        avals_in=[aval.update(manual_axis_type=invariant) for aval in context.avals_in]
+    )
+    return mlir.lower_fun(function, multiple_results=False)(context, *operands)
+
+
+def lowering_of(platform: str, context: Any) -> Lowering:
+    module = context.module_context
     axes = module.axis_context
     devices, manual = getattr(axes, "num_devices", None), getattr(axes, "manual_axes", ())
     mesh_axes = axes.mesh.axis_names if hasattr(axes, "mesh") else ()
@@ -159,9 +163,15 @@ def on_batch_shards(
 
 
 def define_linear(
-    primitive: Primitive, arity: int, bind: Callable[..., Array], adjoint: Callable[..., Array]
+    primitive: Primitive,
+    linear: Sequence[bool],
+    bind: Callable[..., Array],
+    adjoint: Callable[..., Array],
 ) -> None:
-    """Declare `bind(call, *arrays)` linear in each array, with `adjoint` as its VJP."""
+    """Declare `bind(call, *arrays)` linear in some arrays and flat in the others.
+
+    `adjoint` is the same function with a VJP.
+    """
 
     def tangent(index: int, tangent: Array, *arrays: Array, call: Any) -> Array:
         return bind(call, *arrays[:index], tangent, *arrays[index + 1 :])
@@ -169,16 +179,21 @@ def define_linear(
     def transpose(cotangent: Any, *arrays: Any, call: Any) -> list[Array | None]:
         (index,) = [i for i, array in enumerate(arrays) if ad.is_undefined_primal(array)]
 
-        def linear(operand: Array) -> Array:
+        def of_one(operand: Array) -> Array:
             return adjoint(call, *arrays[:index], operand, *arrays[index + 1 :])
 
         # The forward result is unused, and the jit around every public op drops it.
-        _, pullback = jax.vjp(linear, ad.instantiate_zeros(ad.Zero(arrays[index].aval)))
+        _, pullback = jax.vjp(of_one, ad.instantiate_zeros(ad.Zero(arrays[index].aval)))
         (gradient,) = pullback(ad.instantiate_zeros(cotangent))
         return [gradient if i == index else None for i in range(len(arrays))]
 
-    ad.defjvp(primitive, *(partial(tangent, index) for index in range(arity)))
+    ad.defjvp(primitive, *(partial(tangent, i) if flag else None for i, flag in enumerate(linear)))
     ad.primitive_transposes[primitive] = transpose
+
+
+def define_tangent(primitive: Primitive, tangent: Callable[..., Array]) -> None:
+    """`tangent(call, the operand's tangent, the operand)`, for a primitive of one operand."""
+    ad.defjvp(primitive, lambda *arrays, call: tangent(call, *arrays))
 
 
 def define_as(primitive: Primitive, jvp: Callable[..., Any], plain: Callable[..., Array]) -> None:
@@ -201,19 +216,3 @@ def define_as(primitive: Primitive, jvp: Callable[..., Any], plain: Callable[...
 
     ad.primitive_jvps[primitive] = forward
     ad.primitive_transposes[primitive] = transpose
-
-
-def live_equations(
-    function: Callable[..., Any], *args: Any
-) -> Iterator[tuple[str, Any, list[Any]]]:
-    """For each primitive that the result needs: its name, `call`, and operand and result types."""
-    jaxpr = jax.make_jaxpr(function)(*args).jaxpr
-    return _equations(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
-
-
-def _equations(jaxpr: Any) -> Iterator[tuple[str, Any, list[Any]]]:
-    for equation in jaxpr.eqns:
-        types = [var.aval for var in (*equation.invars, *equation.outvars)]
-        yield equation.primitive.name, equation.params.get("call"), types
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from _equations(inner)

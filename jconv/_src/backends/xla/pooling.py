@@ -1,0 +1,93 @@
+"""Pooling by `lax.reduce_window`."""
+
+from functools import partial, reduce
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jconv._src.core.dtypes import accumulation_dtype
+from jconv._src.core.pooling import Pooling, PoolProblem, Span
+from jconv._src.core.target import Target
+
+
+def pool(p: PoolProblem, target: Target, first: Array, *image: Array) -> Array:
+    if 0 in p.image_shape or 0 in p.windows_shape:
+        return jnp.zeros(p.result_shape, p.dtype)
+    if p.op == "pool" and p.pooling.is_max:
+        return _reduce(p.pooling, first, _least(p.dtype), lax.max)
+    dtype = accumulation_dtype(p.dtype)
+    linear = partial(_pick if p.pooling.is_max else _sum, p.pooling, *image)
+    if p.op != "spread":
+        return linear(first.astype(dtype)).astype(p.dtype)
+    _, pullback = jax.vjp(linear, jnp.zeros(p.image_shape, dtype))
+    return pullback(first.astype(dtype))[0].astype(p.dtype)
+
+
+def _least(dtype: np.dtype) -> np.ndarray:
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.array(jnp.iinfo(dtype).min, dtype)
+    return np.array(dtype.kind != "b" and -np.inf, dtype)
+
+
+def _reduce(pooling: Pooling, operand: Any, start: Any, combine: Any) -> Any:
+    spans, ndim = pooling.spans, jax.tree.leaves(operand)[0].ndim
+
+    def on_all_axes(name: str, neutral: Any) -> tuple[Any, ...]:
+        values = [getattr(span, name) for span in spans]
+        return *[neutral] * pooling.first_axis, *values, *[neutral] * (ndim - pooling.axes.stop)
+
+    kernel, stride, dilation = (on_all_axes(name, 1) for name in ("kernel", "stride", "dilation"))
+    padding = on_all_axes("padding", (0, 0))
+    return lax.reduce_window(operand, start, combine, kernel, stride, padding, None, dilation)
+
+
+def _sum(pooling: Pooling, x: Array) -> Array:
+    if all(span.shares == 1 for span in pooling.spans):
+        sums = _reduce(pooling, x, np.zeros((), x.dtype), lax.add)
+    else:
+        sums = reduce(_sum_uneven_windows, zip(pooling.axes, pooling.spans, strict=True), x)
+    if pooling.reduction == "sum":
+        return sums
+    counts = []
+    for axis, span in zip(pooling.axes, pooling.spans, strict=True):
+        windows = np.arange(span.count)
+        start, stop = (np.clip(end(windows), *span.counted) for end in (span.start, span.stop))
+        counts.append(_along(np.maximum(stop - start, 1).astype(x.dtype), axis, x.ndim))
+    return sums / prod(counts)
+
+
+def _along(values: Any, axis: int, ndim: int) -> Array:
+    return jnp.asarray(values).reshape(*[1] * axis, *values.shape, *[1] * (ndim - axis - 1))
+
+
+def _sum_uneven_windows(x: Array, axis_and_span: tuple[int, Span]) -> Array:
+    axis, span = axis_and_span
+    windows = np.arange(span.count)[:, None]
+    cells = span.start(windows) + np.arange(span.kernel)
+    inside = _along(cells < span.stop(windows), axis, x.ndim)
+    return jnp.where(inside, jnp.take(x, cells, axis, mode="clip"), 0).sum(axis + 1)
+
+
+def _pick(pooling: Pooling, x: Array, tangent: Array) -> Array:
+    x = x.astype(tangent.dtype)
+    if pooling.reduction == "lax_max":
+        largest = partial(_reduce, pooling, start=_least(x.dtype), combine=lax.max)
+        return jax.jvp(largest, (x,), (tangent,))[1]
+    first, end = pooling.axes.start, pooling.axes.stop
+    flat = lax.collapse(tangent, first, end)
+    cells = lax.broadcasted_iota(np.int32, flat.shape, first).reshape(x.shape)
+    nowhere = np.array(flat.shape[first], np.int32)
+    _, winners = _reduce(pooling, (x, cells), (_least(x.dtype), nowhere), _winner)
+    picked = jnp.take_along_axis(flat, lax.collapse(winners, first, end), first, "fill", 0)
+    return picked.reshape(winners.shape)
+
+
+def _winner(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, ...]:
+    """The last NaN, or else the first of the largest, in whatever order they are compared."""
+    (x, i), (y, j) = a, b
+    wins = jnp.where(jnp.isnan(x), ~jnp.isnan(y) | (i > j), (x > y) | ((x == y) & (i < j)))
+    return tuple(jnp.where(wins, first, second) for first, second in zip(a, b, strict=True))

@@ -1,0 +1,100 @@
+"""Pooling: a sum and its adjoint; a maximum, its tangent, and the adjoint of that."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jconv._src import compat
+from jconv._src.core.geometry import Ints
+from jconv._src.core.plan import Plan
+from jconv._src.core.pooling import Pooling, PoolOp, PoolProblem
+from jconv._src.options import Options
+from jconv._src.planning.choice import choose_pooling
+from jconv._src.planning.targets import target_of
+from jconv._src.primitives.linear_op import PREFIX, Call, LinearOp, MappedAxes
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolCall(Call):
+    pooling: Pooling
+    options: Options
+    op: PoolOp = "pool"
+
+    def problem(self, shape: Ints) -> PoolProblem:
+        """For a first operand of this shape."""
+        return PoolProblem(
+            self.op, self.pooling, self.pooling.shape(shape, of_image=True), self.dtype
+        )
+
+    def plan(self, problem: PoolProblem) -> Plan:
+        return choose_pooling(problem, self.target, self.options)
+
+
+def pool(call: PoolCall, *arrays: Array) -> Array:
+    """Any op of a pooling, on the operands that PoolOp lists."""
+    if not call.pooling.is_max:
+        return _sums(call, *arrays)
+    return _maxima.bind(*arrays, call=call) if call.op == "pool" else _choices(call, *arrays)
+
+
+def _run(call: PoolCall, *arrays: Array) -> Array:
+    problem = call.problem(arrays[0].shape)
+    plan = call.plan(problem)
+    if plan.backend == "native" and call.target.partitioned:
+        on_shard = partial(_run, replace(call, target=replace(call.target, partitioned=False)))
+        return compat.on_batch_shards(on_shard, [True] * (len(arrays) + 1), *arrays)
+    result = plan.recipe(problem, call.target, *arrays)
+    chex.assert_shape(result, problem.result_shape)
+    return result
+
+
+def _result_shape(call: PoolCall, shape: Ints, *_: Ints) -> Ints:
+    return call.problem(shape).result_shape
+
+
+def _vmapped(call: PoolCall, arrays: Sequence[Array], axes: MappedAxes) -> tuple[Array, int]:
+    pairs = list(zip(arrays, axes, strict=True))
+    count = next(array.shape[axis] for array, axis in pairs if axis is not None)
+    arrays = [
+        lax.broadcast(a, (count,)) if axis is None else jnp.moveaxis(a, axis, 0)
+        for a, axis in pairs
+    ]
+    pooling = replace(call.pooling, first_axis=call.pooling.first_axis + 1)
+    return pool(replace(call, pooling=pooling), *arrays), 0
+
+
+def _adjoint(call: PoolCall, image: Sequence[Array], cotangent: Array) -> tuple[Any, ...]:
+    op: PoolOp = "spread" if call.op != "spread" else "pick" if image else "pool"
+    return pool(replace(call, op=op), cotangent, *image), *[None] * len(image)
+
+
+def _linear(function: Callable[..., Array], linear: Sequence[bool]) -> LinearOp:
+    op = LinearOp(
+        jax.custom_vjp(function, nondiff_argnums=(0,)), _result_shape, _vmapped, linear=linear
+    )
+    op.defvjp(lambda call, first, *image: (op(call, first, *image), image), _adjoint)
+    return op
+
+
+def pool_sums(call: PoolCall, array: Array) -> Array:
+    return _run(call, array)
+
+
+def pool_choices(call: PoolCall, array: Array, image: Array) -> Array:
+    return _run(call, array, image)
+
+
+_sums, _choices = _linear(pool_sums, (True,)), _linear(pool_choices, (True, False))
+_maxima = compat.define_primitive(
+    PREFIX + "pool_maxima",
+    lambda x, *, call: compat.unsharded_type(x, _result_shape(call, x.shape), call.dtype),
+    lambda lowering, call, x: _run(replace(call, target=target_of(lowering)), x),
+    lambda arrays, axes, *, call: _vmapped(call, arrays, axes),
+)
+compat.define_tangent(_maxima, lambda call, tangent, x: pool(replace(call, op="pick"), tangent, x))
