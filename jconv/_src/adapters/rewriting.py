@@ -11,6 +11,7 @@ from jconv._src.compat.jaxprs import Atom, Equation, Jaxpr
 from jconv._src.ops.explain import LEFT_TO_LAX
 from jconv._src.options import Options
 from jconv._src.primitives import layers
+from jconv._src.primitives.biases import with_totals
 from jconv._src.primitives.fusion import HEADS, fuse
 from jconv._src.primitives.linear_op import PREFIX
 
@@ -22,7 +23,7 @@ _WORK = {_CONVOLUTION, *WINDOW_PRIMITIVES, *HEADS, _LAYER, "custom_vjp_call"}
 def rewrite(settings: Options, jaxpr: Jaxpr) -> Jaxpr:
     if not _holds_work(jaxpr):
         return jaxpr
-    return fuse(_Translator(settings).rebuilt(jaxpr), layers.layer)
+    return fuse(with_totals(_Translator(settings).rebuilt(jaxpr), settings), layers.layer)
 
 
 def _holds_work(jaxpr: Jaxpr) -> bool:

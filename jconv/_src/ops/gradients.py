@@ -9,6 +9,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
+from jconv._src import options
 from jconv._src.arguments.entry import public_op
 from jconv._src.arguments.operands import (
     as_array,
@@ -28,10 +29,10 @@ from jconv._src.arguments.windows import (
     sliding,
     stamping,
 )
-from jconv._src.core.dtypes import accumulation_dtype
 from jconv._src.core.geometry import Geometry
 from jconv._src.errors import BadValueError
 from jconv._src.ops.layer import Layer
+from jconv._src.primitives.biases import summed
 
 
 @public_op("dy", "weight")
@@ -273,7 +274,7 @@ def conv_grad_bias(dy: ArrayLike, *, channels_last: bool = False) -> Array:
     dtype, _ = result_dtype(None, dy=data)
     kept = data.ndim - 1 if read_flag("channels_last", channels_last) else 1
     axes = [axis for axis in range(data.ndim) if axis != kept]
-    return data.astype(accumulation_dtype(dtype)).sum(axes).astype(dtype)
+    return summed(data.astype(dtype), axes, options.current.value)
 
 
 def _input_gradient(

@@ -18,6 +18,7 @@ from jconv._src.compat.jaxprs import Jaxpr
 from jconv._src.core.epilogue import NO_EPILOGUE
 from jconv._src.core.layouts import along_weight, axes_of, split_axis
 from jconv._src.planning.targets import target_of
+from jconv._src.primitives.biases import with_repeats
 from jconv._src.primitives.convolutions import OPS, ConvCall, run
 from jconv._src.primitives.fusion import FusedCall, fuse
 from jconv._src.primitives.linear_op import PREFIX, MappedAxes
@@ -52,13 +53,9 @@ def unfused(call: ConvCall, x: Array, w: Array, *extras: Array) -> Array:
     return call.epilogue.apply(call.geometry, sums, extras).astype(call.dtype)
 
 
-def _fused_again(transformed: Callable[..., Any], *args: Any) -> Any:
+def _fused_again(jaxpr: Jaxpr) -> Jaxpr:
     """As far as a transformation of an unfused layer allows. The layer's own op comes first."""
-
-    def rewrite(jaxpr: Jaxpr) -> Jaxpr:
-        return fuse(jaxprs.Flattener().rebuilt(jaxpr), layer, limit=1)
-
-    return jaxprs.rewritten(transformed, rewrite, *args)
+    return fuse(jaxprs.Flattener().rebuilt(jaxpr), layer, limit=1)
 
 
 def layer_type(*types: Any, call: ConvCall) -> Any:
@@ -89,7 +86,7 @@ def batch_layer(
 
 def _batch(arrays: Sequence[Array], axes: MappedAxes, *, call: ConvCall) -> tuple[Array, int]:
     if isinstance(call, FusedCall):
-        return _fused_again(jax.vmap(call.definition, tuple(axes)), *arrays), 0
+        return jaxprs.rewritten(jax.vmap(call.definition, tuple(axes)), _fused_again, *arrays), 0
     return batch_layer(partial(layer, call), partial(unfused, call), arrays, axes)
 
 
@@ -100,7 +97,11 @@ def _jvp(call: ConvCall, arrays: Sequence[Array], tangents: Sequence[Any]) -> tu
 
         return jax.jvp(plain, ({i: arrays[i] for i in moving},), (moving,))
 
-    return _fused_again(derivative, arrays, {i: t for i, t in enumerate(tangents) if t is not None})
+    def rewrite(jaxpr: Jaxpr) -> Jaxpr:
+        return with_repeats(_fused_again(jaxpr), call.options)
+
+    moving = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
+    return jaxprs.rewritten(derivative, rewrite, arrays, moving)
 
 
 _primitive = compat.define_primitive(PREFIX + "layer", layer_type, _lower, _batch)

@@ -27,6 +27,7 @@ ELEMENTS = {
     "float64": "double",
 }
 _REAL_BITS = {"half": 16, "float": 32, "double": 64}
+_CHANGE_NOTHING = {("add", "0"), ("sub", "0"), ("mul", "1"), ("udiv", "1")}
 
 Operand = Any  # A Value, or a Python number that takes the type of the Value beside it.
 
@@ -81,8 +82,12 @@ class Value:
     def _combine(self, integer: str, real: str, other: Operand, swap: bool = False) -> "Value":
         a, b = self.f.alike(*((other, self) if swap else (self, other)))
         opcode = real if a.type.is_real else integer
+        if (opcode, b.name) in _CHANGE_NOTHING or (opcode, a.name) == ("mul", "0"):
+            return a
+        if (opcode, b.name) == ("mul", "0"):
+            return b
         result = a.type.of("i1") if "cmp" in opcode else a.type
-        return self.f.value(result, f"{opcode} {a}, {b.name}")
+        return self.f.pure(result, f"{opcode} {a}, {b.name}")
 
     __add__: Any = partialmethod(_combine, "add", "fadd")
     __sub__: Any = partialmethod(_combine, "sub", "fsub")
@@ -114,12 +119,12 @@ class Value:
 
     def cast(self, opcode: str, element: str) -> "Value":
         kind = self.type.of(element)
-        return self if kind == self.type else self.f.value(kind, f"{opcode} {self} to {kind}")
+        return self if kind == self.type else self.f.pure(kind, f"{opcode} {self} to {kind}")
 
     def view(self, element: str) -> "Value":
         """The same bits, in as many lanes as they fill."""
         kind = Type(element, self.type.lanes * self.type.bits // Type(element).bits)
-        return self.f.value(kind, f"bitcast {self} to {kind}")
+        return self.f.pure(kind, f"bitcast {self} to {kind}")
 
     def apply(self, intrinsic: str, *others: Operand) -> "Value":
         """Call an intrinsic whose operands and result have one type."""
@@ -132,11 +137,11 @@ class Value:
         picks = self.f.literal(Type("i32", len(lanes)), lanes)
         second = self if other is None else other
         kind = Type(self.type.element, len(lanes))
-        return self.f.value(kind, f"shufflevector {self}, {second}, {picks}")
+        return self.f.pure(kind, f"shufflevector {self}, {second}, {picks}")
 
     def splat(self, lanes: int) -> "Value":
         kind = Type(self.type.element, lanes)
-        first = self.f.value(kind, f"insertelement {kind} poison, {self}, i32 0")
+        first = self.f.pure(kind, f"insertelement {kind} poison, {self}, i32 0")
         return first.shuffle([0] * lanes)
 
     def reduce(self, operation: str) -> "Value":
@@ -159,7 +164,7 @@ class Pointer:
 
     def __add__(self, offset: Operand) -> "Pointer":
         step = f"getelementptr {self.element}, {self.address}, {self.f.word(offset)}"
-        return Pointer(self.f.value(ADDRESS, step), self.dtype)
+        return Pointer(self.f.pure(ADDRESS, step), self.dtype)
 
     def __getitem__(self, index: Operand) -> Value:
         return (self + index).load()
@@ -234,6 +239,7 @@ class Function:
         self._body: list[str] = []
         self._declarations: dict[str, None] = {}
         self._names = 0
+        self._known: dict[str, Value] = {}  # The pure instructions that come before on every path.
 
     def __str__(self) -> str:
         head = f"define i64 @{self.name}({', '.join(map(str, self.arguments))}) nounwind {{"
@@ -256,14 +262,23 @@ class Function:
         self.do(f"{name} = {instruction}")
         return Value(self, kind, name)
 
+    def pure(self, kind: Type, instruction: str) -> Value:
+        """Of an instruction that depends on its operands alone, and so is written only once."""
+        if instruction not in self._known:
+            self._known[instruction] = self.value(kind, instruction)
+        return self._known[instruction]
+
+    @contextmanager
+    def _branch(self, label: str, then: str) -> Iterator[None]:
+        self.do(f"{label}:")
+        before = dict(self._known)
+        yield
+        self._known = before
+        self.do(f"br label %{then}")
+
     def literal(self, kind: Type, number: Any) -> Value:
         """A number in every lane, or a sequence with one for each."""
-        if not kind.lanes:
-            return Value(self, kind, _real(kind, number) if kind.is_real else str(int(number)))
-        scalar = Type(kind.element)
-        if isinstance(number, Sequence):
-            return Value(self, kind, f"<{', '.join(str(self.literal(scalar, n)) for n in number)}>")
-        return Value(self, kind, f"splat ({self.literal(scalar, number)})")
+        return Value(self, kind, _text(kind, number))
 
     def typed(self, operand: Operand, kind: Type) -> Value:
         if not isinstance(operand, Value):
@@ -285,7 +300,7 @@ class Function:
 
     def where(self, condition: Operand, a: Operand, b: Operand) -> Value:
         a, b = self.alike(a, b)
-        return self.value(a.type, f"select {condition}, {a}, {b}")
+        return self.pure(a.type, f"select {condition}, {a}, {b}")
 
     def minimum(self, a: Operand, b: Operand) -> Value:
         """Of reals, `b` if either is a NaN. So too for `maximum`."""
@@ -361,18 +376,17 @@ class Function:
         labels, after = (self._fresh(), self._fresh()), self._fresh()
         self.do(f"br {self.typed(condition, Type('i1'))}, label %{labels[0]}, label %{labels[1]}")
         for label, write in zip(labels, (yes, no), strict=True):
-            self.do(f"{label}:")
-            write()
-            self.do(f"br label %{after}")
+            with self._branch(label, after):
+                write()
         self.do(f"{after}:")
 
     @contextmanager
     def when(self, condition: Operand, again: str | None = None) -> Iterator[None]:
         body, after = self._fresh(), self._fresh()
         self.do(f"br {self.typed(condition, Type('i1'))}, label %{body}, label %{after}")
-        self.do(f"{body}:")
-        yield
-        self.do(f"br label %{again or after}\n{after}:")
+        with self._branch(body, again or after):
+            yield
+        self.do(f"{after}:")
 
     @contextmanager
     def repeat_while(self, condition: Callable[[], Operand]) -> Iterator[None]:
@@ -398,6 +412,15 @@ class Function:
         for index in self.loop(0, stops[0], *steps[:1]):
             for inner in self.loops(stops[1:], steps[1:]):
                 yield [index, *inner]
+
+
+def _text(kind: Type, number: Any) -> str:
+    if not kind.lanes:
+        return _real(kind, number) if kind.is_real else str(int(number))
+    scalar = Type(kind.element)
+    if isinstance(number, Sequence):
+        return f"<{', '.join([f'{kind.element} {_text(scalar, n)}' for n in number])}>"
+    return f"splat ({kind.element} {_text(scalar, number)})"
 
 
 def _real(kind: Type, number: float) -> str:

@@ -114,7 +114,8 @@ class Vectors:
             raw = pointer.load(
                 lanes * pitch, mask if exists is None else f.where(exists, mask, 0), fill
             )
-            return raw.shuffle([lane * pitch + n for lane in range(lanes) for n in range(run)])
+            picks = [lane * pitch + n for lane in range(lanes) for n in range(run)]
+            return raw if pitch == run == 1 else raw.shuffle(picks)
         low, high = part or (0, lanes)
         high = high if exists is None else f.where(exists, high, 0)
         result = Variable(f.typed(fill, Type(pointer.element, lanes * run)))
@@ -185,7 +186,7 @@ class Vectors:
     def _mask(self, part: Lanes, lanes: int) -> Value:
         index = self.f.literal(Type("i32", lanes), range(lanes))
         low, high = (self.f.clamp(bound, 0, lanes).cast("trunc", "i32") for bound in part)
-        return (index >= low) & (index < high)
+        return index < high if part.low == 0 else (index >= low) & (index < high)
 
     def _widen(self, raw: Value, dtype: str) -> Value:
         if dtype in ("int8", "uint8"):

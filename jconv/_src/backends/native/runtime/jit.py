@@ -22,11 +22,15 @@ class Compiler:
         llvm = self._llvm
         module = llvm.parse_assembly(text)
         module.triple, module.data_layout = self._machine.triple, str(self._machine.target_data)
-        # The generators have already unrolled and vectorized all that should be.
-        tuning = llvm.create_pipeline_tuning_options(speed_level=1)
-        tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
-        passes = llvm.create_pass_builder(self._machine, tuning)
-        passes.getModulePassManager().run(module, passes)
+        # The generators have already unrolled, vectorized and shared all that should be. LLVM's
+        # standard pipeline would double the time to a first result.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_loop_rotate_pass()
+        options = llvm.create_pipeline_tuning_options(speed_level=1)
+        passes.run(module, llvm.create_pass_builder(self._machine, options))
         return module
 
     def assembly(self, text: str) -> str:
