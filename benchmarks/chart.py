@@ -16,7 +16,7 @@ def main() -> None:
     parser.add_argument("times", type=Path)
     parser.add_argument("picture", type=Path)
     args = parser.parse_args()
-    rows = {row.name: row for row in [*NETWORKS, *workloads.layers()]}
+    rows = {row.name: row for row in workloads.select([], [*NETWORKS, *workloads.layers()])}
     results = [
         Result(rows[name], mode, {(library, layout): ms for library, layout, ms in times})
         for name, mode, times in json.loads(args.times.read_text())

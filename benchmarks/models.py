@@ -14,7 +14,7 @@ from benchmarks.timing import race
 
 def measure_network(row: Network, mode: str, libraries: list[str]) -> report.Result:
     (ours, theirs), plain = network_ops.inputs(row), network_ops.in_lax(row)
-    functions = {"jconv": jconv.accelerate(plain), "lax": plain}
+    functions: dict[str, Any] = {"jconv": jconv.accelerate(plain), "lax": plain}
     cotangent, on_cpu = None, jax.default_backend() == "cpu"
     if mode == "training":
         ours.insert(

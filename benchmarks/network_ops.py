@@ -20,7 +20,7 @@ class LaxOps:
     )
     add, divide = staticmethod(jnp.add), staticmethod(jnp.divide)
 
-    def __init__(self, parameters: Callable[[Array, Layer], tuple[Array, Array]]) -> None:
+    def __init__(self, parameters: Callable[[Array, Layer], tuple[Any, Any]]) -> None:
         self.parameters = parameters
 
     def conv(self, x: Array, layer: Layer) -> Array:
@@ -72,7 +72,7 @@ def inputs(network: Network) -> tuple[list[np.ndarray], list[np.ndarray]]:
         bias = 0.1 * rng.standard_normal(layer.outputs, np.float32)
         ours.extend([w, bias])
         if layer.transposed:
-            theirs.extend([np.moveaxis(np.flip(w, range(rank)), (-2, -1), (0, 1)), bias])
+            theirs.extend([np.moveaxis(np.flip(w, tuple(range(rank))), (-2, -1), (0, 1)), bias])
         else:
             theirs.extend([np.moveaxis(w, (-1, -2), (0, 1)), bias])
         return w, bias

@@ -3,6 +3,8 @@
 Arrays are channels first, weights are in PyTorch's layouts, and options have one entry per axis.
 """
 
+import itertools
+
 import numpy as np
 
 
@@ -135,3 +137,42 @@ def segmented_step(x, state, w, dilation, groups, ids, state_ids, lengths):
                 if t < lengths[row]:
                     kept[row] = past
     return y, kept
+
+
+def sliding_cells(size, kernel, stride, padding, dilation=1, ceil_mode=False):
+    """For one axis of a pooling: each window's cells, and its length with the padding."""
+    (before, after), span, windows = padding, dilation * (kernel - 1) + 1, []
+    for start in range(-before, size, stride):
+        overhang = start + span - size - after
+        if overhang <= 0 or (ceil_mode and overhang < stride):
+            cells = [cell for cell in range(start, start + span, dilation) if 0 <= cell < size]
+            windows.append((cells, span - max(overhang, 0)))
+    return windows
+
+
+def adaptive_cells(size, count):
+    bounds = [(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
+    return [(list(range(start, stop)), stop - start) for start, stop in bounds]
+
+
+def pool(x, dy, axes, kind):
+    """The result and its gradient. `kind` is "max", "mean" or "mean with padding"."""
+    x = wide(x)
+    y, dx = np.zeros(dy.shape), np.zeros(x.shape)
+    for at in np.ndindex(dy.shape[2:]):
+        lines, lengths = zip(*(axis[i] for axis, i in zip(axes, at, strict=True)), strict=True)
+        cells = list(itertools.product(*lines))
+        if kind != "max":
+            count = len(cells) if kind == "mean" else np.prod(lengths)
+            for cell in cells:
+                y[:, :, *at] += x[:, :, *cell] / count
+                dx[:, :, *cell] += dy[:, :, *at] / count
+            continue
+        best, winner = np.full(x.shape[:2], -np.inf), np.zeros(x.shape[:2])
+        for number, cell in enumerate(cells):
+            wins = (x[:, :, *cell] > best) | np.isnan(x[:, :, *cell])
+            best[wins], winner[wins] = x[:, :, *cell][wins], number
+        y[:, :, *at] = best
+        for number, cell in enumerate(cells):
+            dx[:, :, *cell] += dy[:, :, *at] * (winner == number)
+    return y, dx

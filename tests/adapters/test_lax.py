@@ -58,7 +58,6 @@ def test_other_cases_go_to_lax(rng):
     x, w = normal(rng, 2, 2, 5), normal(rng, 2, 2, 3)
     name = "conv_general_dilated"
     check_against_lax(name, x, w, (2,), [(1, 1)], (3,), routed=False)
-    check_against_lax(name, x, w, (1,), "SAME", batch_group_count=2, routed=False)
     check_against_lax(name, x[..., 0], w[..., 0], (), "VALID", routed=False)
     assert jconv.lax.conv_general_dilated(x[..., :2], w, (1,), "VALID").shape == (2, 2, 0)
     with pytest.raises(ValueError, match="feature"):

@@ -23,7 +23,8 @@ from jconv._src.core.problem import ARRAYS, Problem
 from jconv._src.core.target import Cpu, Target
 from jconv._src.planning.algorithms import by_name
 
-needs_native = pytest.mark.skipif(isinstance(host.describe(), str), reason=str(host.describe()))
+HAS_NATIVE = not isinstance(host.describe(), str)
+needs_native = pytest.mark.skipif(not HAS_NATIVE, reason=str(host.describe()))
 NATIVE = ("blocked", "planar", "depthwise", "winograd")
 LIBC = ctypes.CDLL(None)
 FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
@@ -162,9 +163,9 @@ class Task:
     def array(self, name):
         return getattr(self.case, name).astype(self.dtype)
 
-    def run(self, recipe, at_end=True, pool=None, program=None):
+    def run(self, recipe, at_end=True, pool=None, program=None, extras=()):
         arrays = [self.stored(name, self.array(name)) for name in ARRAYS[self.op][:2]]
-        operands = recipe.operands(*arrays, *[self.bias] * (self.bias is not None))
+        operands = recipe.operands(*arrays, *[self.bias] * (self.bias is not None), *extras)
         program = program or recipe.program()
         return run_program(program, self.problem.shapes[2], self.dtype, operands, at_end, pool)
 

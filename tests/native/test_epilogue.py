@@ -1,5 +1,6 @@
 """Bias and activation run inside the kernel, and JAX's transformations see through them."""
 
+import math
 from dataclasses import replace
 
 import jax
@@ -8,11 +9,12 @@ import numpy as np
 import oracle
 import pytest
 from cases import assert_close, layer, normal
-from harness import NATIVE, Task, cpu_with, needs_native
+from harness import NATIVE, Task, cpu_with, native_recipes, needs_native
+from layers import SEEDS, random_layer, with_random_tile
 from transformations import TRANSFORMS
 
 import jconv
-from jconv._src.core.epilogue import Epilogue
+from jconv._src.core.epilogue import PER_CELL, Epilogue, Step
 
 pytestmark = needs_native
 
@@ -144,3 +146,37 @@ def test_a_tile_with_one_channel_of_each_group_gets_its_own_bias(rng):
     form = replace(recipe.schedule.form, made_at_once=1)
     schedule = type(recipe.schedule)(form, (40, 1, *form.view.sizes[2:]))
     assert_close(task.run(replace(recipe, schedule=schedule)), task.expected())
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ["erf", "erfc"])
+def test_the_error_functions_are_accurate(name, dtype):
+    magnitudes = np.concatenate(
+        [np.logspace(-30, 30, 200), np.linspace(0, 9, 900), [np.inf, np.nan]]
+    )
+    x = np.concatenate([magnitudes, -magnitudes]).astype(dtype)
+
+    @jconv.accelerate
+    def layer(x):
+        return getattr(jax.lax, name)(jconv.conv(x, np.ones((1, 1, 1), dtype), algorithm="planar"))
+
+    with jax.enable_x64():
+        assert jconv.explain(layer, x[None])[0].reason.startswith(f"fused {name}")
+        y = layer(x[None])
+    expected = np.vectorize(getattr(math, name))(x.astype(float))
+    np.testing.assert_allclose(y[0], expected, 1e-5 if dtype == np.float32 else 1e-12, 1e-35)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::3])
+def test_every_kernel_reads_a_residual_at_its_own_cell(seed):
+    rng = np.random.default_rng(seed)
+    steps = Step(PER_CELL, detail="float16"), Step("max", (0, 1))
+    task = Task(random_layer(rng), ["conv", "data_grad"][seed % 2], epilogue=Epilogue(steps))
+    residual = normal(rng, *task.problem.shapes[2]).astype(np.float16)
+    residual.flat[0] = np.nan
+    expected = np.maximum(task.expected(), residual)
+    for recipe in native_recipes(task.problem, cpu_with(int(rng.choice([4, 8, 16])))):
+        result = task.run(with_random_tile(rng, recipe), at_end=seed % 4, extras=[residual])
+        np.testing.assert_allclose(
+            result, expected, 0, 1e-5 * np.nanmax(np.abs(expected), initial=1)
+        )

@@ -45,7 +45,7 @@ def translate_pooling(
         [before for before, _ in params["padding"]],
         strict=True,
     )
-    spans = [Span.regular(*map(int, axis), (0, axis[0])) for axis in axes]
+    spans = [Span.regular(size, *map(int, rest), counted=(0, size)) for size, *rest in axes]
     pooled = [
         axis for axis, span in enumerate(spans) if span != Span(span.size, span.size, span.counted)
     ]

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ BARRIERS_STOP_FUSION = jax.__version_info__ >= (0, 11)
 _PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu", None: "other"}
 
 Primitive = core.Primitive
+is_lowering_an_op = ContextVar("is_lowering_an_op", default=False)
 NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
@@ -79,7 +81,11 @@ def define_primitive(
 
     def lower(platform: str, context: Any, *operands: Any, call: Any) -> Any:
         lowering = lowering_of(platform, context)
-        return lower_as(partial(body, lowering, call), context, *operands)
+        token = is_lowering_an_op.set(True)
+        try:
+            return lower_as(partial(body, lowering, call), context, *operands)
+        finally:
+            is_lowering_an_op.reset(token)
 
     dispatch.prim_requires_devices_during_lowering.add(primitive)  # For custom_partitioning.
     primitive.def_impl(run_eagerly)

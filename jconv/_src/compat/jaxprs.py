@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax._src import config, core
 from jax._src import linear_util as lu
+from jax.extend.core import ClosedJaxpr
 from jax.interpreters import partial_eval
 
 Jaxpr = Any  # Closed or open. From JAX 0.12 on they are one class.
@@ -194,7 +195,7 @@ def with_inner_jaxprs(equation: Equation, rewrite: Rewrite) -> Equation:
     """Rewrite its bodies now, and its custom derivatives when they are used."""
 
     def changed(name: str, value: Any) -> Any:
-        if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        if isinstance(value, core.Jaxpr | ClosedJaxpr):
             return rewrite(value)
         if isinstance(value, tuple) and any(core.jaxprs_in_params({name: value})):
             return getattr(value, "_make", tuple)([changed(name, item) for item in value])

@@ -38,6 +38,7 @@ class Span:
         stride: int,
         dilation: int,
         before: int,
+        *,
         counted: Pair,
     ) -> "Span":
         return cls(

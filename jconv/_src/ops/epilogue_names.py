@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jconv._src.backends.native.codegen.ir import Function
 from jconv._src.core.activations import NAMED
 from jconv._src.core.epilogue import CONSTANT, PER_CELL, PER_CHANNEL, Epilogue, Step, operate
 
-_WITH_AN_OPERAND = {
+_WITH_AN_OPERAND: dict[tuple[object, object], str] = {
     (PER_CHANNEL, "add"): "bias",
     (PER_CHANNEL, "sub"): "shift",
     (PER_CHANNEL, "mul"): "scale",
@@ -48,9 +49,9 @@ def _activation(steps: Sequence[Step], numbers: list[int]) -> str | None:
             for n in sources
         }
         for number in numbers:
-            values[number] = operate(steps[number].op, *map(values.get, steps[number].inputs))
+            values[number] = operate(steps[number].op, *(values[n] for n in steps[number].inputs))
         y = values[numbers[-1]]
-        known = NAMED | {
+        known: dict[str, Function] = NAMED | {
             "gelu": jax.nn.gelu,
             "hard_swish": jax.nn.hard_swish,
             "hard_sigmoid": jax.nn.hard_sigmoid,

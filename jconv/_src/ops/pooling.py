@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ParamSpec
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,8 +27,6 @@ from jconv._src.core.geometry import Geometry, Ints, window_count
 from jconv._src.core.pooling import Pooling, Reduction, Span
 from jconv._src.errors import BadTypeError, BadValueError, names_errors
 from jconv._src.primitives.pooling import PoolCall, pool
-
-P = ParamSpec("P")
 
 
 @public_op("x")
@@ -187,7 +185,9 @@ def _pool_windows(
         before, after = (max(amount, 0) for amount in g.padding[axis])
         window = g.grid[axis], g.kernel[axis], g.stride[axis], g.dilation[axis], before
         spans.append(
-            Span.regular(size, *window, (-before, size + after) if counts_padding else (0, size))
+            Span.regular(
+                size, *window, counted=(-before, size + after) if counts_padding else (0, size)
+            )
         )
     return _pool(name, Pooling(reduction, g.first_spatial_axis, tuple(spans)), x)
 
@@ -202,7 +202,7 @@ def _pool(name: str, pooling: Pooling, x: Array) -> Array:
     )
 
 
-def _with_rank(op: Callable[P, Array], rank: int) -> Callable[P, Array]:
+def _with_rank(op: Callable[..., Array], rank: int) -> Callable[..., Array]:
     @functools.wraps(op)
     def on_any_batch(x: Any, *args: Any, **kwargs: Any) -> Array:
         x = as_array("x", jax.tree.map(jnp.asarray, as_operand("x", x)))

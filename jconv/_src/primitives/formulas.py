@@ -143,11 +143,11 @@ class Formula(jaxprs.Builder):
             or atom.aval.dtype.name not in FLOATS
         ):
             return None
-        if (value := self._constant(source.invars[0])) is None:
+        if (given := self._constant(source.invars[0])) is None:
             return None
         if not self.producer(atom):
             self._define(source)
-        return float(np.asarray(value, atom.aval.dtype))
+        return float(np.asarray(given, atom.aval.dtype))
 
     def clamped(self, atom: Atom) -> Iterator[tuple[int, float, float]]:
         """Each value that this one is a clamp of, with the bounds."""

@@ -10,7 +10,6 @@ from jconv._src.backends.xla import costs
 from jconv._src.backends.xla.arrays import zero_pad
 from jconv._src.backends.xla.entry import xla_plan
 from jconv._src.backends.xla.fence import fenced
-from jconv._src.compat.rerouting import NeverRerouted
 from jconv._src.core.geometry import Geometry, Ints, Pairs, window_count
 from jconv._src.core.layouts import mirror_weight, permute
 from jconv._src.core.plan import Plan
@@ -35,7 +34,7 @@ def _convolve(p: Problem, target: Target, a: Array, b: Array) -> Array:
         return conv_general_dilated(
             image,
             kernel,
-            dimension_numbers=NeverRerouted(*specs),
+            dimension_numbers=lax.ConvDimensionNumbers(*specs),
             precision=p.precision,
             preferred_element_type=p.dtype if p.out_dtype == p.dtype else p.sum_dtype,
             **options,

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jconv._src.backends.xla.arrays import zero_pad
 from jconv._src.core.dtypes import accumulation_dtype
 from jconv._src.core.pooling import Pooling, PoolProblem, Span
 from jconv._src.core.target import Target
@@ -41,7 +42,10 @@ def _reduce(pooling: Pooling, operand: Any, start: Any, combine: Any) -> Any:
         return *[neutral] * pooling.first_axis, *values, *[neutral] * (ndim - pooling.axes.stop)
 
     kernel, stride, dilation = (on_all_axes(name, 1) for name in ("kernel", "stride", "dilation"))
-    padding = on_all_axes("padding", (0, 0))
+    pairs = on_all_axes("padding", (0, 0))
+    # lax cannot differentiate a maximum with negative padding.
+    cropping, padding = ([(limit(a, 0), limit(b, 0)) for a, b in pairs] for limit in (min, max))
+    operand = jax.tree.map(lambda array: zero_pad(array, 0, cropping), operand)
     return lax.reduce_window(operand, start, combine, kernel, stride, padding, None, dilation)
 
 

@@ -127,7 +127,7 @@ class Pool(Routine):
         for window in self._windows(f, here, extent):
             for channel in f.loop(0, extent[CHANNEL], step):
                 prefetcher.fetch_about(rate)
-                moved = Window(*(pointer + channel for pointer in window[:3]), *window[3:])
+                moved = Window._make([*(pointer + channel for pointer in window[:3]), *window[3:]])
                 (self._spread if self.gradient else self._reduce)(v, moved)
         output.move(f, result, here.result)
 
@@ -180,7 +180,9 @@ class Pool(Routine):
                         list(map(operator.add, here.window[DEPTH:], [*outer, i])),
                     ),
                     listed._replace(length=length.get()),
-                    prod(axis.counted for axis in taps).cast("sitofp", self.simd.type.element),
+                    f.word(prod(axis.counted for axis in taps)).cast(
+                        "sitofp", self.simd.type.element
+                    ),
                 )
 
     def _list(self, f: Body, table: Table, taps: Sequence[Taps]) -> Value:
