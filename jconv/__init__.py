@@ -4,6 +4,7 @@ from jconv import lax, onnx, quant
 from jconv._src import names as _names
 from jconv._src.adapters.models import accelerate, disable, enable
 from jconv._src.core.activations import Clip, LeakyRelu
+from jconv._src.ops.checkpoints import dots_saveable
 from jconv._src.ops.conv import (
     conv,
     conv1d,
@@ -77,6 +78,7 @@ __all__ = [
     "conv_transpose_grad_input",
     "conv_transpose_grad_weight",
     "disable",
+    "dots_saveable",
     "enable",
     "explain",
     "fold",

@@ -12,6 +12,10 @@ from jconv._src.adapters import flax as _flax
 __all__ = ["Conv", "ConvTranspose"]
 
 
+def _promote(*arrays: Any, **options: Any) -> tuple[Any, ...]:
+    return _flax.with_wide_bias(linen.dtypes.promote_dtype(*arrays, **options))
+
+
 class Conv(linen.Conv):
     """`flax.linen.Conv`, by jconv's algorithms. Data is `(..., *spatial, C)`.
 
@@ -24,6 +28,7 @@ class Conv(linen.Conv):
     """
 
     conv_general_dilated: Any = lax.conv_general_dilated
+    promote_dtype: Any = _promote
 
 
 class ConvTranspose(linen.ConvTranspose):

@@ -4,12 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from flax import nnx
+from flax.nnx.nn import dtypes
 from jax import Array
 
 from jconv import lax
 from jconv._src.adapters import flax as _flax
 
 __all__ = ["Conv", "ConvTranspose"]
+
+
+def _promote(arrays: Any, **options: Any) -> tuple[Any, ...]:
+    return _flax.with_wide_bias(dtypes.promote_dtype(arrays, **options))
 
 
 class Conv(nnx.Conv):
@@ -25,6 +30,7 @@ class Conv(nnx.Conv):
     def __init__(
         self, *args: Any, conv_general_dilated: Any = lax.conv_general_dilated, **kwargs: Any
     ) -> None:
+        kwargs.setdefault("promote_dtype", _promote)
         super().__init__(*args, conv_general_dilated=conv_general_dilated, **kwargs)
 
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import oracle
 
-MODES = ("zeros", "reflect", "replicate", "circular")
+MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
 ALGORITHMS = ("lax", "matmul", "direct", "blocked", "planar", "winograd")
 
 

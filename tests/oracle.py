@@ -28,16 +28,18 @@ def source(position, size, before, after, mode):
     if mode == "circular":
         return first + (cell - first) % (end - first)
     while not first <= cell < end:
-        cell = 2 * first - cell if cell < first else 2 * (end - 1) - cell
+        repeats = mode == "symmetric"  # The edge cell.
+        cell = 2 * first - cell - repeats if cell < first else 2 * (end - 1) - cell + repeats
     return cell
 
 
 def links(size, grid, kernel, stride, padding, dilation, mode):
     """Every (window, tap, cell) in which the tap of the window reads the cell."""
+    modes = [mode] * len(size) if isinstance(mode, str) else mode
     for window in np.ndindex(*grid):
         for tap in np.ndindex(*kernel):
             cell = tuple(
-                source(window[a] * stride[a] + tap[a] * dilation[a], size[a], *padding[a], mode)
+                source(window[a] * stride[a] + tap[a] * dilation[a], size[a], *padding[a], modes[a])
                 for a in range(len(size))
             )
             if None not in cell:

@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable
+from math import prod
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
+MAX_SIZE = 2**40
 
 
 class BadArgumentError(Exception):
@@ -24,8 +26,18 @@ class BadShapeError(BadValueError):
     """Shapes that do not fit each other, which a wrong layout could explain."""
 
 
+class TooLargeError(BadValueError):
+    """Where it is raised, the argument that is to blame is not known."""
+
+
 class BadTypeError(BadArgumentError, TypeError):
     pass
+
+
+def check_size(shape: tuple[int, ...]) -> None:
+    """XLA aborts the process on an array whose size overflows."""
+    if prod(size for size in shape if isinstance(size, int) and size) > MAX_SIZE:
+        raise TooLargeError(f"an array of shape {shape} would pass the limit of 2**40 values.")
 
 
 def names_errors(function: Callable[P, R]) -> Callable[P, R]:

@@ -100,3 +100,17 @@ def test_groups_and_output_padding(rng, transpose_kernel):
 def test_groups_must_divide_the_features():
     with pytest.raises(ValueError, match="feature_group_count=3 must divide both the 4 input"):
         jconv.nnx.ConvTranspose(4, 6, 3, feature_group_count=3, rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize("name", ["Conv", "ConvTranspose"])
+def test_a_narrow_bias_gradient_is_summed_in_float32(rng, name):
+    x, options = jnp.ones((1, 40, 40, 1)), {"kernel_size": (1, 1), "dtype": jnp.bfloat16}
+    options["bias_init"] = jax.nn.initializers.normal(1)
+    ours, theirs = (getattr(m, name)(1, 1, **options, rngs=nnx.Rngs(0)) for m in (jconv.nnx, nnx))
+    assert nnx.grad(lambda layer: layer(x).sum())(ours)["bias"][...].item() == 1600
+    noise = normal(rng, *x.shape)
+    np.testing.assert_array_equal(ours(noise), theirs(noise), strict=True)
+    ours, theirs = (getattr(m, name)(1, **options) for m in (jconv.linen, linen))
+    variables = theirs.init(jax.random.key(0), x)
+    assert jax.grad(lambda v: ours.apply(v, x).sum())(variables)["params"]["bias"].item() == 1600
+    np.testing.assert_array_equal(*(m.apply(variables, noise) for m in (ours, theirs)), strict=True)

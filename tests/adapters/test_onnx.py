@@ -124,3 +124,16 @@ def test_errors(attributes, message):
 def test_importing_jconv_imports_no_framework():
     code = "import jconv, sys; print(sorted({'flax', 'onnx', 'torch'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_attributes_as_exporters_write_them():
+    x, w, expected = signal(1, 2, 3), signal(1, 10, 100), [[[1, 10, 102, 20, 203, 30, 300]]]
+    node = helper.make_node(
+        "ConvTranspose", [], [], strides=[2], output_shape=[1, 1, 7], auto_pad=""
+    )
+    attributes = {field.name: field.ints or field.s for field in node.attribute}
+    assert jconv.onnx.conv_transpose(x, w, **attributes, pads=[]).tolist() == expected
+    with pytest.raises(ValueError, match="must have the 1 channels"):
+        jconv.onnx.conv_transpose(x, w, output_shape=[1, 2, 7])
+    pads = helper.make_attribute("pads", [0, 0, 1, 0, 0, 0]).ints
+    assert jconv.onnx.pad(x, pads=pads, value=1.5, mode=b"").tolist() == [[[1.5, 1, 2, 3]]]

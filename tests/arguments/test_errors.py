@@ -21,7 +21,7 @@ X, W = ones(1, 4, 8, 8), ones(4, 4, 3, 3)
         ({"stride": (1, 2, 3)}, ValueError, r"stride=\(1, 2, 3\) has 3 entries.* 2 spatial axes"),
         ({"stride": 1.0}, TypeError, r"stride .* float 1.0; use integers"),
         ({"dilation": "2"}, TypeError, r"dilation must be an integer"),
-        ({"padding": "full"}, ValueError, r"padding='full' .* 'same_upper'"),
+        ({"padding": "half"}, ValueError, r"padding='half' .* 'same_upper'"),
         ({"padding": (1, 1, 2, 2)}, ValueError, r"padding=.* 4 entries.*\(before, after\) pair"),
         ({"padding": [(1, 2, 3), (1, 1)]}, ValueError, r"padding=.* not a pair"),
         ({"padding": None}, TypeError, r"padding must be a name or hold integers"),

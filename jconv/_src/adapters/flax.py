@@ -1,5 +1,6 @@
 """Flax's transposed convolution in jconv's terms, for both of its module systems."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,6 +8,7 @@ from jax import Array
 
 from jconv._src.arguments.entry import frozen
 from jconv._src.arguments.windows import per_axis, read_groups, read_name, read_padding
+from jconv._src.core.dtypes import accumulation_dtype
 from jconv._src.core.geometry import Ints, Pair, extent, named_cropping
 from jconv._src.core.layouts import as_transposed_weight
 from jconv._src.errors import BadValueError
@@ -65,7 +67,7 @@ def apply_transposed(layer: Any, x: Array, kernel: Array, bias: Array | None) ->
         out_dtype=layer.preferred_element_type,
     )
     # Flax adds the bias after rounding the sums.
-    return y if bias is None else y + jnp.expand_dims(bias, range(y.ndim - 1))
+    return y if bias is None else y + WideBias(bias)
 
 
 def _cropping(padding: str | Pair, span: int, stride: int, transpose_kernel: bool) -> Pair:
@@ -75,3 +77,25 @@ def _cropping(padding: str | Pair, span: int, stride: int, transpose_kernel: boo
         return 0, min(span - stride, 0)
     odd_cell_first = padding == "circular" and transpose_kernel and span > stride
     return named_cropping("same_lower" if odd_cell_first else "same", span, stride)
+
+
+class WideBias:
+    """Stands in for a bias in Flax's `y += bias.reshape(...)`, to sum its gradient in float32."""
+
+    def __init__(self, values: Array) -> None:
+        self.values, self.shape, self.ndim = values, values.shape, values.ndim
+
+    def reshape(self, *_: Any) -> "WideBias":
+        return self
+
+    def __radd__(self, y: Array) -> Array:
+        dtype = jnp.result_type(y, self.values)
+        wide = accumulation_dtype(dtype)
+        bias = jnp.expand_dims(self.values.astype(wide), range(y.ndim - self.ndim))
+        return (y.astype(wide) + bias).astype(dtype)
+
+
+def with_wide_bias(promoted: Sequence[Any]) -> tuple[Any, ...]:
+    """For the inputs, the kernel and the bias of a `Conv`."""
+    *rest, bias = promoted
+    return *rest, bias if bias is None else WideBias(bias)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax import Array, lax
+from jax import Array
 from jax.lax import PrecisionLike
 
 # By name, since users assign jconv's functions over lax's.
@@ -14,10 +14,12 @@ from jax.lax import conv_transpose as plain_transpose
 from jax.typing import DTypeLike
 
 from jconv._src.adapters.rewriting import convolutions_of
-from jconv._src.arguments.entry import frozen
+from jconv._src.arguments.entry import as_operand, static_options
 from jconv._src.compat import jaxprs
+from jconv._src.errors import names_errors
 
 
+@names_errors
 def conv_general_dilated(
     lhs: Array,
     rhs: Array,
@@ -68,9 +70,15 @@ def conv_general_dilated(
         precision=precision,
         preferred_element_type=preferred_element_type,
     )
-    return _route(plain_conv, (*options, ("out_sharding", out_sharding)), lhs, rhs)
+    return _route(
+        plain_conv,
+        (*options, ("out_sharding", out_sharding, None)),
+        as_operand("lhs", lhs),
+        as_operand("rhs", rhs),
+    )
 
 
+@names_errors
 def conv_transpose(
     lhs: Array,
     rhs: Array,
@@ -116,16 +124,14 @@ def conv_transpose(
         preferred_element_type=preferred_element_type,
         use_consistent_padding=use_consistent_padding,
     )
-    return _route(plain_transpose, options, lhs, rhs)
+    return _route(plain_transpose, options, as_operand("lhs", lhs), as_operand("rhs", rhs))
 
 
-def _static(**options: Any) -> tuple[tuple[str, Any], ...]:
-    return tuple(
-        (name, value if isinstance(value, lax.ConvDimensionNumbers) else frozen(name, value))
-        for name, value in options.items()
-    )
+def _static(**options: Any) -> tuple[tuple[str, Any, Any], ...]:
+    return static_options(options)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _route(function: Any, static: tuple[tuple[str, Any], ...], x: Array, w: Array) -> Array:
-    return jaxprs.rewritten(partial(function, **dict(static)), convolutions_of, x, w)
+def _route(function: Any, static: tuple[tuple[str, Any, Any], ...], x: Array, w: Array) -> Array:
+    plain = partial(function, **{name: value for name, value, _ in static})
+    return jaxprs.rewritten(plain, convolutions_of, x, w)

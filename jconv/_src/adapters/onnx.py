@@ -4,17 +4,20 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jconv._src.adapters.onnx_attributes import Window, as_pairs, integers, text
-from jconv._src.arguments.entry import frozen
+from jconv._src.adapters.onnx_attributes import Window, as_pairs, integers, spatial_part, text
+from jconv._src.arguments.entry import as_operand, frozen, shape_of
+from jconv._src.arguments.operands import as_array
 from jconv._src.arguments.qarray import QArray
+from jconv._src.arguments.windows import is_int, read_groups
 from jconv._src.backends.xla.arrays import zero_pad
 from jconv._src.core.geometry import with_item
-from jconv._src.errors import BadValueError, names_errors
+from jconv._src.errors import BadTypeError, BadValueError, names_errors
 from jconv._src.ops import conv as conv_ops
 from jconv._src.ops import padding as padding_ops
 from jconv._src.ops import patches as patches_ops
@@ -101,10 +104,13 @@ def conv_transpose(
     """
     window = Window.read(X, W, auto_pad, dilations, kernel_shape, pads, strides)
     size = np.shape(X)[2:]
+    output_shape = spatial_part(
+        output_shape, np.shape(W)[1] * read_groups(frozen("group", group)), len(size)
+    )
     cuts, lengths = window.transposed_output(size, output_padding, output_shape)
     # jconv's op refuses an empty axis, so such an axis gets one cell and then loses it again.
     if 0 in size:
-        X = zero_pad(jnp.asarray(X), 2, [(0, int(n == 0)) for n in size])
+        X = zero_pad(jnp.asarray(as_operand("X", X)), 2, [(0, int(n == 0)) for n in size])
     cuts = tuple(
         (before, after - (n == 0)) for (before, after), n in zip(cuts, lengths, strict=True)
     )
@@ -141,7 +147,7 @@ def col2im(
     Returns:
         `(N, C, *image_shape)`.
     """
-    rank = np.size(image_shape)
+    rank = prod(shape_of("image_shape", image_shape))
     return patches_ops.fold(
         input,
         integers("image_shape", image_shape, rank, 1),
@@ -160,6 +166,7 @@ def pad(
     axes: Any = None,
     *,
     mode: str | bytes = "constant",
+    value: float | None = None,
 ) -> Array:
     """Pad, on any axes of an array of any rank.
 
@@ -172,28 +179,39 @@ def pad(
         pads: The beginning of each of `axes`, then the end of each. Negative amounts crop.
         constant_value: The scalar that fills the border in mode "constant".
         axes: By default all.
+        value: What `constant_value` was called before opset 11.
         mode: "constant", "reflect", "edge" or "wrap".
 
     Returns:
         `data` with longer or shorter axes.
     """
-    y, mode = jnp.asarray(data), text("mode", mode, ("constant", "reflect", "edge", "wrap"))
+    if value is not None and constant_value is not None:
+        raise BadValueError("value is the old name of constant_value; give only one.")
+    y, mode = (
+        as_array("data", jax.tree.map(jnp.asarray, as_operand("data", data))),
+        text("mode", mode, ("constant", "reflect", "edge", "wrap")),
+    )
     given = tuple(range(y.ndim)) if axes is None else frozen("axes", axes)
-    chosen = [axis % y.ndim for axis in given if -y.ndim <= axis < y.ndim]
     pads = frozen("pads", pads)
-    if len(set(chosen)) != len(given) or np.shape(pads) != (2 * len(given),):
+    if not all(isinstance(values, tuple) and all(map(is_int, values)) for values in (given, pads)):
+        raise BadTypeError(f"pads={pads} and axes={axes} must be lists of integers.")
+    chosen = [axis % y.ndim for axis in given if -y.ndim <= axis < y.ndim]
+    if len(set(chosen)) != len(given) or len(pads) != 2 * len(given):
         raise BadValueError(
             f"axes={given} must be distinct axes of data {y.shape}, and pads={pads} must hold "
             "a beginning for each, then an end for each."
         )
-    value = constant_value if mode == "constant" and constant_value is not None else 0
+    fill = constant_value if value is None else value
+    if y.dtype.kind in "iu" and isinstance(fill, np.ndarray | np.generic):
+        fill = as_operand("constant_value", fill)
+    fill = fill if mode == "constant" and fill is not None else 0
     for axis, pair in zip(chosen, as_pairs(pads), strict=True):
         shape = with_item(y.shape, axis, y.shape[axis] + sum(pair))
         if shape[axis] == 0:
             y = lax.slice_in_dim(y, 0, 0, axis=axis)
         elif any(pair):
             rows = y.reshape(prod(y.shape[:axis]), y.shape[axis], prod(y.shape[axis + 1 :]))
-            y = padding_ops.pad(rows, pair, mode, value, channels_last=True).reshape(shape)
+            y = padding_ops.pad(rows, pair, mode, fill, channels_last=True).reshape(shape)
     return y
 
 
@@ -334,6 +352,6 @@ def causal_conv_with_state(
         weight,
         bias,
         dilation=dilation,
-        groups=np.shape(weight)[0],
+        groups=(*shape_of("weight", weight), 1)[0],
         activation=None if name == "none" else name,
     )

@@ -3,21 +3,23 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from jconv._src.arguments.entry import frozen
-from jconv._src.arguments.windows import is_int, read_name
+from jconv._src.arguments.entry import frozen, shape_of
+from jconv._src.arguments.windows import any_below, is_int, read_name
+from jconv._src.compat import larger
 from jconv._src.core.geometry import Ints, Pairs, covered_size, extent, split_padding
 from jconv._src.errors import BadValueError
 
 
 def text(name: str, value: Any, choices: tuple[str, ...]) -> str:
-    return read_name(name, value.decode() if isinstance(value, bytes) else value, choices)
+    """An empty attribute has its default, which is the first choice."""
+    value = value.decode(errors="replace") if isinstance(value, bytes) else value
+    return choices[0] if isinstance(value, str) and not value else read_name(name, value, choices)
 
 
 def integers(name: str, value: Any, count: int, minimum: int) -> Ints:
     """A list attribute, whose default is its minimum."""
-    values = (minimum,) * count if value is None else frozen(name, value)
+    values = frozen(name, value)
+    values = (minimum,) * count if values in (None, ()) else values
     if (
         not isinstance(values, tuple)
         or len(values) != count
@@ -25,6 +27,16 @@ def integers(name: str, value: Any, count: int, minimum: int) -> Ints:
     ):
         raise BadValueError(f"{name}={value} must hold {count} integers of at least {minimum}.")
     return values
+
+
+def spatial_part(output_shape: Any, channels: Any, rank: int) -> Any:
+    """Some exporters put the batch and the channels in front."""
+    shape = frozen("output_shape", output_shape)
+    if not isinstance(shape, tuple) or len(shape) != rank + 2:
+        return shape or None
+    if shape[1] != channels:  # The batch may have been fixed for the export alone.
+        raise BadValueError(f"output_shape={shape} must have the {channels} channels that W makes.")
+    return shape[2:]
 
 
 def as_pairs(pads: Ints) -> Pairs:
@@ -51,12 +63,14 @@ class Window:
         pads: Any,
         strides: Any,
     ) -> "Window":
-        kernel, rank = np.shape(w)[2:], np.ndim(w) - 2
-        if np.ndim(x) != np.ndim(w) or not 1 <= rank <= 3:
-            raise BadValueError(
-                f"X {np.shape(x)} and W {np.shape(w)} must have the same rank, from 3 to 5."
-            )
-        if kernel_shape is not None and integers("kernel_shape", kernel_shape, rank, 1) != kernel:
+        x, w = shape_of("X", x), shape_of("W", w)
+        kernel, rank = w[2:], len(w) - 2
+        if len(x) != len(w) or rank < 1:
+            raise BadValueError(f"X {x} and W {w} must have the same rank, of at least 3.")
+        if (
+            frozen("kernel_shape", kernel_shape)
+            and integers("kernel_shape", kernel_shape, rank, 1) != kernel
+        ):
             raise BadValueError(
                 f"kernel_shape={kernel_shape} must match the spatial shape of W, {kernel}."
             )
@@ -86,7 +100,9 @@ class Window:
                     f"output_padding={extras} must be below the strides {self.stride} or the "
                     f"dilations {self.dilation}."
                 )
-            stamped = covered_size(max(size[axis], 1), extent(self.kernel[axis], dilation), stride)
+            stamped = covered_size(
+                larger(size[axis], 1), extent(self.kernel[axis], dilation), stride
+            )
             full = stamped + extras[axis]
             if wanted is not None or self.auto_pad.startswith("same"):
                 length = size[axis] * stride if wanted is None else wanted[axis]
@@ -94,7 +110,7 @@ class Window:
             else:
                 before, after = (0, 0) if self.auto_pad == "valid" else self.pads[axis]
                 length = full - before - after
-            if length < 0:
+            if any_below([length], 0):
                 raise BadValueError(
                     f"pads {self.pads} cut more than the {full} cells of output axis {axis}."
                 )

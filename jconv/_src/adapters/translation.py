@@ -7,14 +7,16 @@ changed places, and so have stride and dilation.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array, lax
 
 from jconv._src.arguments.operands import spatial_size
+from jconv._src.compat import is_symbolic
+from jconv._src.compat.shards import with_auto_axes
 from jconv._src.core.dtypes import FLOATS
 from jconv._src.core.geometry import Ints, covered_size, extent
 from jconv._src.core.layouts import (
@@ -44,34 +46,34 @@ def translate(
         return f"it is in {result.dtype}"
     if not 3 <= lhs.ndim <= 5:
         return f"it has {lhs.ndim - 2} spatial axes"
-    lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
-    if not all(isinstance(n, int) for n in (*rhs.shape, *(lhs.shape[a] for a in lhs_spec[1:]))):
-        return "a size is symbolic"
     if 0 in (*lhs.shape, *rhs.shape, *result.shape):
         return "an array is empty"
-    if not isinstance(params["precision"], tuple | None):
-        return "its precision names an algorithm"
+    lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
     c = _Convolution(params, result, is_reversed)
-    spreads, strides, dilates = (
-        max(params[name]) > 1 for name in ("lhs_dilation", "window_strides", "rhs_dilation")
-    )
+    names = ("lhs_dilation", "window_strides", "rhs_dilation")
+    spreads, strides, dilates = (max(params[name]) > 1 for name in names)
     # Each reading with its taps, and whether its batch lies anywhere but in front.
     readings = []
-    if not (spreads and strides):
-        is_misplaced = (lhs_spec[0] != 0 and lhs_spec[1] == 0) or params["batch_group_count"] > 1
+    if not (spreads and strides) and not is_symbolic(*rhs.shape):
+        is_misplaced = lhs_spec[1] == 0 or params["batch_group_count"] > 1
         readings.append((prod(rhs.shape[a] for a in rhs_spec[2:]), is_misplaced, c.forward))
     is_misplaced = lhs_spec[0] == 0
     if (
         not (spreads and dilates)
+        and not is_symbolic(*result.shape)
         and (readings or not is_misplaced)
-        and isinstance(lhs.shape[lhs_spec[0]], int)
     ):
-        readings.append(
-            (prod(result.shape[a] for a in out_spec[2:]), is_misplaced, c.weight_gradient)
-        )
+        taps = prod(result.shape[a] for a in out_spec[2:])
+        readings.append((taps, is_misplaced, c.weight_gradient))
     if not readings:
-        return "it has both strides and input dilation"
-    return min(readings, key=lambda reading: (max(reading[0], MANY_TAPS), reading[1]))[2]
+        return (
+            "it has both strides and input dilation" if spreads else "its kernel's size is symbolic"
+        )
+    *_, function = min(readings, key=lambda reading: (max(reading[0], MANY_TAPS), reading[1]))
+    mesh = result.sharding.mesh
+    return (
+        partial(with_auto_axes, function, mesh, result.sharding) if mesh.explicit_axes else function
+    )
 
 
 def _data_layout(spec: Ints) -> str:
@@ -112,10 +114,6 @@ class _Convolution:
             "out_dtype": self.result.dtype,
         }
 
-    def _restored(self, array: Array, axes: Ints) -> Array:
-        array, sharding = array.transpose(np.argsort(axes).tolist()), self.result.sharding
-        return jax.sharding.reshard(array, sharding) if sharding.mesh.explicit_axes else array
-
     def forward(self, lhs: Array, rhs: Array) -> Array:
         p, (lhs_spec, rhs_spec, out_spec) = self.params, self.params["dimension_numbers"]
         layout, weight_layout = _data_layout(lhs_spec), _weight_layout(rhs_spec)
@@ -135,7 +133,7 @@ class _Convolution:
         else:
             w = lax.rev(w, taps) if self.is_reversed else w
             y = conv(x, w, stride=p["window_strides"], padding=p["padding"], **options)
-        return self._restored(y, permuted_shape(out_spec, "NCS", layout))
+        return y.transpose(np.argsort(permuted_shape(out_spec, "NCS", layout)).tolist())
 
     def weight_gradient(self, lhs: Array, rhs: Array) -> Array:
         p = self.params
@@ -173,4 +171,4 @@ class _Convolution:
         )
         if is_transposed:
             w = as_transposed_weight(w, weight_layout, options["groups"])
-        return self._restored(w, axes)
+        return w.transpose(np.argsort(axes).tolist())

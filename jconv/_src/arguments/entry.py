@@ -2,20 +2,22 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
-from jax import Array
-from jax.sharding import NamedSharding, auto_axes
+from jax import Array, lax
+from jax.sharding import NamedSharding
 
 from jconv._src import compat
 from jconv._src.arguments.activations import AwaitingActivation, activate_later, is_callers_function
-from jconv._src.errors import BadTypeError, names_errors
+from jconv._src.compat.shards import with_auto_axes
+from jconv._src.errors import BadTypeError, BadValueError, TooLargeError, check_size, names_errors
 
 P = ParamSpec("P")
 R = TypeVar("R")
+X64_ADVICE = "JAX keeps 64-bit integers only with jax_enable_x64."
 
 
 def public_op(
@@ -32,11 +34,21 @@ def public_op(
         signature = inspect.signature(body)
         positional = [p.name for p in signature.parameters.values() if p.kind != p.KEYWORD_ONLY]
 
-        def traced(options: tuple[tuple[str, Any], ...], operands: dict[str, Any]) -> Any:
-            bound: Any = functools.partial(body, **dict(options))
+        def traced(options: tuple[tuple[str, Any, Any], ...], operands: dict[str, Any]) -> Any:
+            bound: Any = functools.partial(body, **{name: value for name, value, _ in options})
             operands = jax.tree.map(jax.numpy.asarray, operands)  # For jax.disable_jit.
             lead = None if replicated else operands.get(arrays[0])
-            return _on_any_mesh(lambda operands: bound(**operands), operands, lead)
+            try:
+                results = _on_any_mesh(lambda operands: bound(**operands), operands, lead)
+                for result in jax.tree.leaves(results):
+                    check_size(result.shape)
+            except TooLargeError as error:
+                name, value, _ = max(
+                    options, key=lambda option: _magnitude(option[1]), default=[0] * 3
+                )
+                advice = f" Check {name}={value}." if _magnitude(value) > 1 else ""
+                raise BadValueError(error.reason + advice) from None
+            return results
 
         traced.__name__ = body.__name__
         compiled = jax.jit(traced, static_argnums=0)
@@ -46,15 +58,14 @@ def public_op(
             given = dict(zip(positional, args, strict=False), **kwargs)
             if len(given) < len(args) + len(kwargs):
                 signature.bind(*args, **kwargs)  # Raises Python's own error.
-            given |= {name: as_operand(name, given[name]) for name in arrays if name in given}
+            given |= {name: _array_like(name, given[name]) for name in arrays if name in given}
             if check is not None:
                 check(given)
-            operands = {name: given.pop(name) for name in arrays if name in given}
+            operands = {name: _unharmed(name, given.pop(name)) for name in arrays if name in given}
             own: Any = given.get("activation")
             if is_callers_function(own):
                 given["activation"] = activate_later
-            options = tuple([(name, frozen(name, value)) for name, value in given.items()])
-            result = compiled(options, operands)
+            result = compiled(static_options(given), operands)
             if not is_callers_function(own):
                 return result
             return jax.tree.map(
@@ -69,35 +80,93 @@ def public_op(
 
 
 def as_operand(name: str, value: Any) -> Any:
-    if value is None or isinstance(value, Array | np.ndarray | np.generic | int | float | complex):
+    """Something that `jax.jit` takes without changing its integers."""
+    return _unharmed(name, _array_like(name, value))
+
+
+def _array_like(name: str, value: Any) -> Any:
+    if isinstance(value, Array):
+        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended):
+            raise BadTypeError(f"{name} must hold numbers, not {value.dtype}.")
         return value
-    if type(value) not in (list, tuple) and not jax.tree_util.all_leaves([value]):
+    if value is None or isinstance(value, int | float | complex):
+        return value
+    if not isinstance(value, list | tuple | dict) and not jax.tree_util.all_leaves([value]):
         return value  # A pytree, such as a QArray.
+    if hasattr(value, "_fields"):  # Such as a FixedPoint.
+        return value
     try:
-        return jax.numpy.asarray(value)
-    except (TypeError, ValueError):
-        raise BadTypeError(f"{name} must be an array, not {type(value).__name__}.") from None
+        is_traced = hasattr(value, "__jax_array__") or any(
+            map(compat.is_traced, jax.tree.leaves(value))
+        )
+        array = jax.numpy.asarray(value) if is_traced else np.asarray(value)
+        if jax.numpy.issubdtype(array.dtype, np.number) or array.dtype == bool:
+            return array
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    kind = f"one of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
+    raise BadTypeError(f"{name} must be an array, not {kind}.")
 
 
-def concrete(value: Any) -> np.ndarray | None:
+def _unharmed(name: str, value: Any) -> Any:
+    if isinstance(value, int) or (
+        isinstance(value, np.ndarray) and value.dtype in ("int64", "uint64")
+    ):
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(getattr(value, "dtype", np.int64)))
+        ends = (value,) if isinstance(value, int) else (value.min(initial=0), value.max(initial=0))
+        for end in (end for end in ends if not limits.min <= int(end) <= limits.max):
+            raise BadValueError(
+                f"{name} holds {end}, which does not fit {limits.dtype}. {X64_ADVICE}"
+            )
+    return value
+
+
+def static_options(given: dict[str, Any]) -> tuple[tuple[str, Any, Any], ...]:
+    """Each name and value with its types. True equals 1, so a cache would hide it from a check."""
+    values = [(name, frozen(name, value)) for name, value in given.items()]
+    return tuple([(name, value, _types(value)) for name, value in values])
+
+
+def _types(value: Any) -> Any:
+    return tuple(map(_types, value)) if type(value) is tuple else type(value)
+
+
+def _magnitude(value: Any) -> int:
+    if isinstance(value, tuple):
+        return max(map(_magnitude, value), default=0)
+    return abs(value) if isinstance(value, int) else 0
+
+
+def concrete(name: str, value: Any) -> np.ndarray | None:
     """An argument's values, unless it is absent or traced."""
-    return None if value is None or compat.is_traced(value) else np.asarray(value)
+    if value is None or compat.is_traced(value := _array_like(name, value)):
+        return None
+    if not isinstance(value, Array | np.ndarray | int | float | complex):
+        raise BadTypeError(f"{name} must be an array, not {type(value).__name__}.")
+    return np.asarray(value, float if isinstance(value, int) and abs(value) >> 63 else None)
+
+
+def shape_of(name: str, value: Any) -> tuple[int, ...]:
+    return getattr(_array_like(name, value), "shape", ())
 
 
 def frozen(name: str, value: Any) -> Any:
     """A hashable form of a static argument, in which lists, tuples and arrays are alike."""
     if value is None or type(value) in (int, str, bool):
         return value
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, lax.ConvDimensionNumbers):
+        return lax.ConvDimensionNumbers(*frozen(name, tuple(value)))
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | lax.DotAlgorithm):
         return tuple([frozen(name, item) for item in value])
     if compat.is_traced(value):
         raise BadTypeError(
             f"{name} is traced, but it must be known when tracing. Close over it, or list it in "
             "jax.jit's static_argnames."
         )
-    if isinstance(value, np.ndarray | np.generic | Array):
-        return frozen(name, value.tolist())
-    # 2.0 equals 2, so jit's cache would hide a float from the checks in the body.
+    if hasattr(value, "tolist") and not isinstance(value, type):  # An array of any library.
+        return frozen(
+            name, _array_like(name, value).tolist() if isinstance(value, Array) else value.tolist()
+        )
     if isinstance(value, float) or value.__hash__ is None:
         raise BadTypeError(
             f"{name} cannot take the {type(value).__name__} {value!r}; use integers."
@@ -106,7 +175,7 @@ def frozen(name: str, value: Any) -> Any:
 
 
 def _on_any_mesh(function: Callable[[Any], Any], operands: Any, lead: Any) -> Any:
-    """Explicitly sharded axes refuse most reshapes and slices, so let the compiler place them."""
+    """On a mesh with explicit axes, the results are sharded like `lead`."""
     meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(operands)]
     mesh = next((m for m in [jax.sharding.get_abstract_mesh(), *meshes] if m.explicit_axes), None)
     if mesh is None:
@@ -122,10 +191,10 @@ def _on_any_mesh(function: Callable[[Any], Any], operands: Any, lead: Any) -> An
         # A result of another rank shares only its leading axis with the operand.
         return NamedSharding(mesh, jax.P(*(kept if result.ndim == len(spec) else kept[:1])))
 
-    with jax.sharding.use_abstract_mesh(mesh):
-        anywhere = functools.partial(auto_axes, function, axes=mesh.explicit_axes)
-        results = jax.eval_shape(anywhere(out_sharding=NamedSharding(mesh, jax.P())), operands)
-        return anywhere(out_sharding=jax.tree.map(sharding_of, results))(operands)
+    results = jax.eval_shape(
+        functools.partial(with_auto_axes, function, mesh, NamedSharding(mesh, jax.P())), operands
+    )
+    return with_auto_axes(function, mesh, jax.tree.map(sharding_of, results), operands)
 
 
 def _device_count(mesh: Any, names: str | tuple[str, ...]) -> int:

@@ -150,15 +150,30 @@ def result_dtype(out_dtype: Any, **arrays: Any) -> tuple[np.dtype, np.dtype]:
 
 
 def read_precision(precision: Any) -> Precision:
-    if precision is None:
-        level = _PRECISION_NAMES.get(compat.default_matmul_precision())
-        return None if level is None else (level, level)
-    first, second = (
-        level
-        if isinstance(level, lax.Precision)
-        else _PRECISION_NAMES[read_name("precision", level, list(_PRECISION_NAMES))]
-        for level in (
-            precision if isinstance(precision, tuple) and len(precision) == 2 else [precision] * 2
-        )
-    )
+    if precision is None and (precision := compat.default_matmul_precision()) is None:
+        return None
+    is_pair = isinstance(precision, tuple) and not isinstance(precision, lax.DotAlgorithm)
+    first, second = map(_level, precision if is_pair and len(precision) == 2 else [precision] * 2)
     return first, second
+
+
+def _level(precision: Any) -> lax.Precision:
+    """An algorithm for matrix products stands for the level that is as exact."""
+    if isinstance(precision, str):
+        precision = lax.DotAlgorithmPreset.__members__.get(precision.upper(), precision)
+    if isinstance(precision, lax.DotAlgorithm):
+        bits = (jnp.finfo(precision.lhs_precision_type).nmant + 1) * precision.lhs_component_count
+        return _PRECISION_NAMES["highest" if bits >= 24 else "high" if bits > 8 else "default"]
+    if isinstance(precision, lax.DotAlgorithmPreset):
+        if precision.name.startswith(("F32", "F64")) or precision.name.endswith(
+            ("X6", "X9", "TF32_F32_X3")
+        ):
+            return lax.Precision.HIGHEST
+        return _PRECISION_NAMES[
+            "high"
+            if precision.name.startswith("TF32") or precision.name.endswith("X3")
+            else "default"
+        ]
+    if isinstance(precision, lax.Precision):
+        return precision
+    return _PRECISION_NAMES[read_name("precision", precision, list(_PRECISION_NAMES))]

@@ -1,6 +1,5 @@
 """Integers with a scale and a zero point."""
 
-import operator
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jconv._src.arguments.entry import concrete
+from jconv._src.arguments.entry import concrete, frozen
 from jconv._src.core.dtypes import common_dtype
 from jconv._src.errors import BadArgumentError, BadTypeError, BadValueError
 
@@ -17,16 +16,16 @@ _LEAVES = ("values", "scale", "zero_point")
 
 
 def check_scale(name: str, scale: Any) -> None:
-    if (known := concrete(scale)) is not None:
+    if (known := concrete(name, scale)) is not None:
         limits, wide = np.finfo(np.float32), known.astype(np.float64)
         if not ((wide >= limits.tiny) & (wide <= limits.max)).all():
             raise BadValueError(f"{name} must be positive and finite in float32, not {known}.")
 
 
 def check_zero_point(name: str, zero_point: Any, dtype: np.dtype) -> None:
-    if (known := concrete(zero_point)) is None:
-        if not jnp.issubdtype(zero_point.dtype, jnp.integer):
-            raise BadTypeError(f"{name} must be an integer, not {zero_point.dtype}.")
+    if (known := concrete(name, zero_point)) is None:
+        if not jnp.issubdtype(given := jnp.asarray(zero_point).dtype, jnp.integer):
+            raise BadTypeError(f"{name} must be an integer, not {given}.")
         return
     limits = np.iinfo(dtype)
     if not ((known >= limits.min) & (known <= limits.max) & (known == np.round(known))).all():
@@ -38,9 +37,11 @@ def check_zero_point(name: str, zero_point: Any, dtype: np.dtype) -> None:
 def read_axis(axis: Any, shape: tuple[int, ...]) -> int | None:
     if axis is None:
         return None
-    if not -len(shape) <= operator.index(axis) < len(shape):
+    if not isinstance(axis := frozen("axis", axis), int):
+        raise BadTypeError(f"axis must be an integer or None, not {axis!r}.")
+    if not -len(shape) <= axis < len(shape):
         raise BadValueError(f"axis={axis} is out of range for shape {shape}.")
-    return operator.index(axis)
+    return int(axis)
 
 
 def read_parameter(
@@ -92,7 +93,10 @@ class QArray:
     ) -> None:
         try:
             dtype = getattr(values, "dtype", type(values).__name__)
-            if dtype not in ("int8", "uint8", "int32"):
+            if isinstance(values, QArray) or scale is None:
+                raise BadTypeError("it takes an array of integers, and their scale.")
+            zero_point = 0 if zero_point is None else zero_point
+            if str(dtype) not in ("int8", "uint8", "int32"):
                 raise BadTypeError(
                     f"values must be an int8, uint8 or int32 array, not {dtype}. Use astype for "
                     "integers, and jconv.quant.quantize for floats."

@@ -1,23 +1,27 @@
 """Check the arguments that describe a window, and turn them into a Geometry."""
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from jax import Array
 
+from jconv._src.compat import is_symbolic, surely
 from jconv._src.core.geometry import (
     PADDING_NAMES,
     Geometry,
     Ints,
+    Modes,
     Pairs,
     covered_size,
     named_cropping,
     named_padding,
     window_count,
 )
-from jconv._src.errors import BadShapeError, BadTypeError, BadValueError
+from jconv._src.errors import MAX_SIZE, BadShapeError, BadTypeError, BadValueError
 
 Int = int | np.integer
 PerAxis = Int | Sequence[Int] | np.ndarray | Array
@@ -29,6 +33,7 @@ _MODES = {
     "zeros": "zeros",
     "constant": "zeros",
     "reflect": "reflect",
+    "symmetric": "symmetric",
     "replicate": "replicate",
     "edge": "replicate",
     "circular": "circular",
@@ -48,8 +53,10 @@ def read_name(name: str, value: Any, choices: Sequence[str]) -> str:
     raise error(f"{name}={value!r} is unknown. Use one of {', '.join(map(repr, choices))}.")
 
 
-def read_mode(value: Any, name: str = "padding_mode") -> str:
-    return _MODES[read_name(name, value, list(_MODES))]
+def read_modes(value: Any, name: str = "padding_mode") -> Modes:
+    """One for all axes, or one for each."""
+    names = value if isinstance(value, tuple) and value else (value,)
+    return tuple(_MODES[read_name(name, mode, list(_MODES))] for mode in names)
 
 
 def read_flag(name: str, value: Any) -> bool:
@@ -66,7 +73,7 @@ def read_groups(groups: Any) -> int:
     return groups
 
 
-def _one_per_axis(name: str, value: Any, rank: int, remedy: str) -> tuple[Any, ...]:
+def one_per_axis(name: str, value: Any, rank: int, remedy: str) -> tuple[Any, ...]:
     values = value if isinstance(value, tuple) else (value,)
     if len(values) not in (1, rank):
         axes = "is 1 spatial axis" if rank == 1 else f"are {rank} spatial axes"
@@ -74,12 +81,23 @@ def _one_per_axis(name: str, value: Any, rank: int, remedy: str) -> tuple[Any, .
     return values * (rank // len(values))
 
 
+def any_below(sizes: Iterable[Any], least: Any) -> bool:
+    """A symbolic size gets the benefit of the doubt."""
+    return any(surely(partial(operator.lt, size, least)) for size in sizes)
+
+
+def _check_magnitudes(name: str, value: Any, entries: Iterable[Any]) -> None:
+    if any(is_int(entry) and abs(entry) > MAX_SIZE for entry in entries):
+        raise BadValueError(f"{name}={value} passes the limit of 2**40.")
+
+
 def per_axis(name: str, value: Any, rank: int, minimum: int = 1) -> Ints:
-    values = _one_per_axis(name, value, rank, "Give one integer, or one per axis.")
-    if not all(map(is_int, values)):
+    values = one_per_axis(name, value, rank, "Give one integer, or one per axis.")
+    if not all(is_int(n) or is_symbolic(n) for n in values):
         raise BadTypeError(f"{name} must be an integer or one integer per axis, not {value!r}.")
-    if min(values) < minimum:
+    if any_below(values, minimum):
         raise BadValueError(f"{name}={value} is too small: each entry must be at least {minimum}.")
+    _check_magnitudes(name, value, values)
     return values
 
 
@@ -87,12 +105,13 @@ def read_padding(padding: Any, rank: int) -> str | Pairs:
     if isinstance(padding, str):
         return read_name("padding", padding, PADDING_NAMES)
     remedy = "Give one integer or one (before, after) pair per axis, such as [(1, 2)] in 1-D."
-    entries = _one_per_axis("padding", padding, rank, remedy)
+    entries = one_per_axis("padding", padding, rank, remedy)
     pairs = tuple(entry if isinstance(entry, tuple) else (entry, entry) for entry in entries)
-    if not all(is_int(amount) for pair in pairs for amount in pair):
+    if not all(is_int(amount) or is_symbolic(amount) for pair in pairs for amount in pair):
         raise BadTypeError(f"padding must be a name or hold integers, not {padding!r}. {remedy}")
     if any(len(pair) != 2 for pair in pairs):
         raise BadValueError(f"padding={padding} has an entry that is not a pair. {remedy}")
+    _check_magnitudes("padding", padding, sum(pairs, ()))
     return pairs
 
 
@@ -144,7 +163,7 @@ def with_image(g: Geometry, size: Ints, padding: Any) -> Geometry:
 
 def _slide(g: Geometry, size: Ints, padding: Any) -> Geometry:
     g = with_image(g, size, padding)
-    if any(padded < span for padded, span in zip(g.padded_size, g.window, strict=True)):
+    if any_below(map(operator.sub, g.padded_size, g.window), 0):
         raise BadShapeError(
             f"the kernel {g.kernel} with dilation {g.dilation} spans {g.window}, which is longer "
             f"than the padded input {g.padded_size} (size {size}, padding {g.padding}). Add "
@@ -157,48 +176,40 @@ def _stamp(
     g: Geometry, grid: Ints, padding: Any, output_padding: Any, output_size: Any
 ) -> Geometry:
     rank = len(grid)
-    if min(grid) < 1:
+    if any_below(grid, 1):
         raise BadValueError(f"the input has size {grid}; each spatial axis needs at least 1 cell.")
     pairs = read_padding(padding, rank)
     extra = per_axis("output_padding", output_padding, rank, minimum=0)
     if isinstance(pairs, str):
-        if pairs != "valid" and (any(extra) or output_size is not None):
+        if pairs not in ("valid", "full") and (any(extra) or output_size is not None):
             raise BadValueError(
                 f"padding={padding!r} fixes the output size at input size times stride, so it "
                 "takes neither output_padding nor output_size. Drop them, or pad by numbers."
             )
         pairs = tuple(map(named_cropping, [pairs] * rank, g.window, g.stride))
     full = map(covered_size, grid, g.window, g.stride)
-    smallest = np.array([n - sum(pair) for n, pair in zip(full, pairs, strict=True)])
+    smallest = tuple(n - sum(pair) for n, pair in zip(full, pairs, strict=True))
     limits = tuple(map(max, g.stride, g.dilation))
     if np.any(np.greater_equal(extra, limits)):
         raise BadValueError(
             f"output_padding={extra} must be below max(stride, dilation) = {limits}. For a longer "
             "output, make the end padding negative."
         )
-    size = tuple((smallest + extra).tolist())
+    size = tuple(map(operator.add, smallest, extra))
     if output_size is not None:
         if any(extra):
             raise BadValueError(f"output_size replaces output_padding={extra}; give only one.")
         size = per_axis("output_size", output_size, rank)
-        if np.any((size < smallest) | (size >= smallest + limits)):
+        largest = tuple(n + limit - 1 for n, limit in zip(smallest, limits, strict=True))
+        if any_below(map(operator.sub, (*size, *largest), (*smallest, *size)), 0):
             raise BadValueError(
                 f"output_size={size} is out of reach: input size {grid} gives from "
-                f"{tuple(smallest.tolist())} to {tuple((smallest + limits - 1).tolist())}. "
+                f"{smallest} to {largest}. "
                 "Change the padding for other sizes."
             )
-    if min(size) < 1:
+    if any_below(size, 1):
         raise BadValueError(
             f"the output size would be {size}, below 1: padding {pairs} crops all that input size "
             f"{grid} gives with kernel {g.kernel} and stride {g.stride}. Use less padding."
         )
     return replace(g, size=size, grid=grid, padding=pairs)
-
-
-def check_mode_has_cells(g: Geometry, mode: str) -> None:
-    for size, (before, after) in zip(g.size, g.padding, strict=True):
-        if mode != "zeros" and max(before, after) > 0 and size + min(before, after, 0) < 1:
-            raise BadValueError(
-                f"{mode!r} padding repeats cells, but padding {g.padding} leaves none of an axis "
-                f"of size {size}. Crop less, or pad with zeros."
-            )

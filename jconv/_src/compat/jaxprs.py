@@ -10,6 +10,8 @@ from jax._src import linear_util as lu
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import partial_eval
 
+from jconv._src.compat.primitives import wide_enough
+
 Jaxpr = Any  # Closed or open. From JAX 0.12 on they are one class.
 Equation = Any
 Atom = Any  # A variable or a literal.
@@ -182,7 +184,7 @@ def with_equations(jaxpr: Jaxpr, equations: list[Equation], **changes: Any) -> J
 def _context_of(equation: Equation) -> Iterator[None]:
     """Its mesh; and in a shard_map, the axes over which values may vary."""
     types = [atom.aval for atom in equation.invars]
-    with equation.ctx.manager:
+    with equation.ctx.manager, wide_enough(*types, *equation.outvars):
         mesh = jax.sharding.get_abstract_mesh()
         with (
             core.extend_axis_env_nd([(name, mesh.shape[name]) for name in mesh.manual_axes]),

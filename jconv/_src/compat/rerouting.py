@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax._src import dispatch
 from jax._src.interpreters import mlir
 
-from jconv._src.compat import is_lowering_an_op, lower_as, lowering_of
+from jconv._src.compat.primitives import is_lowering_an_op, lower_as, lowering_of
 
 _PRIMITIVE = lax.conv_general_dilated_p
 _ORIGINAL = mlir._platform_specific_lowerings["cpu"][_PRIMITIVE].rule

@@ -4,11 +4,14 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, Self
 
+from jconv._src.compat import is_symbolic, larger
+
 Ints = tuple[int, ...]
 Pair = tuple[int, int]
 Pairs = tuple[Pair, ...]
+Modes = tuple[str, ...]  # Of padding, one for each axis.
 
-PADDING_NAMES = ("valid", "same", "same_upper", "same_lower", "causal")
+PADDING_NAMES = ("valid", "same", "same_upper", "same_lower", "causal", "full")
 
 
 def ceil_div(a: Any, b: Any) -> Any:
@@ -46,7 +49,9 @@ def named_padding(name: str, size: int, window: int, stride: int) -> Pair:
         return 0, 0
     if name == "causal":
         return window - 1, 0
-    total = max(0, covered_size(ceil_div(size, stride), window, stride) - size)
+    if name == "full":
+        return window - 1, window - 1
+    total = larger(0, covered_size(ceil_div(size, stride), window, stride) - size)
     return split_padding(total, extra_first=name == "same_lower")
 
 
@@ -55,6 +60,8 @@ def named_cropping(name: str, window: int, stride: int) -> Pair:
     total = window - stride
     if name == "valid":
         return 0, 0
+    if name == "full":
+        return window - 1, window - 1
     if name == "causal" or (name == "same" and total < 0):
         return 0, total
     return split_padding(total, extra_first=name == "same_lower")
@@ -113,6 +120,11 @@ class Geometry:
     @property
     def padded_size(self) -> Ints:
         return tuple(size + sum(pair) for size, pair in zip(self.size, self.padding, strict=True))
+
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether `jax.export` leaves a size open."""
+        return is_symbolic(*self.size, *self.grid)
 
     @property
     def unit_stride(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from jconv._src.compat import is_symbolic
 from jconv._src.core.geometry import Ints, Pair, ceil_div, extent
 
 # The two maxima differ in which cell gets the gradient. With lax's rule the padding is cells of
@@ -47,7 +48,7 @@ class Span:
 
     @classmethod
     def adaptive(cls, size: int, count: int) -> "Span":
-        common = gcd(size, count)
+        common = 1 if is_symbolic(size) else gcd(size, count)
         return cls(size, count, (0, size), size // common, count // common)
 
     def start(self, window: Any) -> Any:

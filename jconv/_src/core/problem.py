@@ -72,7 +72,7 @@ class Problem:
     @property
     def positions(self) -> int:
         """The number of windows in the whole batch."""
-        return nominal(self.batch) * prod(self.geometry.grid)
+        return prod(map(nominal, (self.batch, *self.geometry.grid)))
 
     @property
     def weight_size(self) -> int:
@@ -92,11 +92,20 @@ class Problem:
         return bool(jnp.issubdtype(self.dtype, jnp.integer))
 
     @property
+    def lax_precision(self) -> Precision:
+        """Never None, for which lax would look at a global setting."""
+        return (
+            (lax.Precision.DEFAULT,) * 2
+            if self.is_integer or not self.precision
+            else self.precision
+        )
+
+    @property
     def is_strict(self) -> bool:
         """Whether the caller rules out extra rounding, and any spreading of an inf or NaN."""
         return lax.Precision.HIGHEST in (self.precision or ())
 
 
-def nominal(batch: Any) -> int:
-    """A batch size to plan with. Under `jax.export` the real one may be symbolic."""
-    return batch if isinstance(batch, int) else 4
+def nominal(size: Any) -> int:
+    """A size to plan with. Under `jax.export` the real one may be symbolic."""
+    return size if isinstance(size, int) else 4

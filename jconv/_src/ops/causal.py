@@ -84,7 +84,7 @@ class Stream:
 
 
 def check_lengths(given: dict[str, Any]) -> None:
-    lengths, shape = concrete(given.get("lengths")), getattr(given.get("x"), "shape", ())
+    lengths, shape = concrete("lengths", given.get("lengths")), getattr(given.get("x"), "shape", ())
     if lengths is not None and len(shape) == 3:
         limit = shape[1 if given.get("channels_last") else 2]
         if np.any((lengths < 0) | (lengths > limit)):

@@ -4,12 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec
 
-import numpy as np
 from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jconv._src.arguments.entry import public_op
+from jconv._src.arguments.entry import public_op, shape_of
 from jconv._src.arguments.qarray import QArray
 from jconv._src.arguments.windows import Int, Padding, PerAxis, Placement, sliding, stamping
 from jconv._src.core.activations import Activation
@@ -146,8 +145,8 @@ def _with_rank(op: Callable[P, Array], rank: int) -> Callable[P, Array]:
     @functools.wraps(op)
     def checked(*args: P.args, **kwargs: P.kwargs) -> Array:
         weight = args[1] if len(args) > 1 else kwargs.get("weight")
-        shape = np.shape(weight) if isinstance(weight, list) else getattr(weight, "shape", None)
-        if shape is not None and len(shape) != rank + 2:
+        shape = shape_of("weight", weight)
+        if shape and len(shape) != rank + 2:
             raise BadValueError(
                 f"weight has shape {tuple(shape)}, but a {rank}-D convolution needs {rank + 2} "
                 f"axes. jconv.{op.__name__} takes its rank from the weight."

@@ -55,7 +55,7 @@ class Finishing:
         restore_batch: Callable[[Array], Array] = lambda y: y,
     ) -> Any:
         """`finish` of `sums`, with as much as possible in one primitive."""
-        if layer.adds_borders(layer.forward_op):
+        if layer.adds_borders(layer.forward_op, g):
             return self.finish(g, self.sums(layer, g, x, w), restore_batch)
         x, w, *extras = self._operands(layer, x, w)
         dequantizes = bool(extras)

@@ -1,7 +1,9 @@
 """A convolution with checked arguments: what the float, streaming and integer ops share."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -23,25 +25,26 @@ from jconv._src.arguments.operands import (
 from jconv._src.arguments.qarray import QArray
 from jconv._src.arguments.windows import (
     Placement,
-    check_mode_has_cells,
+    one_per_axis,
     read_flag,
     read_groups,
-    read_mode,
+    read_modes,
     read_name,
 )
+from jconv._src.compat import surely
 from jconv._src.core.dtypes import accumulation_dtype
 from jconv._src.core.epilogue import NO_EPILOGUE, Epilogue
-from jconv._src.core.geometry import Geometry, Ints
+from jconv._src.core.geometry import Geometry, Ints, Modes
 from jconv._src.core.layouts import axes_of, permuted_shape, swap_letters
 from jconv._src.core.problem import Op
 from jconv._src.errors import BadShapeError, BadValueError
+from jconv._src.ops.borders import Border
 from jconv._src.options import Options
 from jconv._src.planning.algorithms import by_name
 from jconv._src.planning.choice import choose
 from jconv._src.planning.targets import unlowered_target
 from jconv._src.primitives import layers
 from jconv._src.primitives.convolutions import OPS, ConvCall
-from jconv._src.primitives.copies import apply_mode, inside_mode, undo_mode
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Layer:
     groups: int
     channels_last: bool
     weight_layout: str
-    mode: str
+    modes: Modes
     precision: Any
     algorithm: str | None
     options: Options
@@ -81,7 +84,7 @@ class Layer:
             groups=read_groups(groups),
             channels_last=read_flag("channels_last", channels_last),
             weight_layout=read_layout(weight_layout or default_layout(transposed)),
-            mode=read_mode(padding_mode),
+            modes=read_modes(padding_mode),
             precision=read_precision(precision),
             algorithm=algorithm,
             options=options.current.value,
@@ -138,15 +141,15 @@ class Layer:
     def call(
         self, op: Op, g: Geometry, a: Array, b: Array, dtype: np.dtype, epilogue: Any = NO_EPILOGUE
     ) -> ConvCall:
-        before, after = g.padding[0]
+        before, after = (surely(partial(operator.gt, amount, 0)) for amount in g.padding[0])
         call = ConvCall(
-            geometry=replace(inside_mode(g, self.mode), groups=self.groups),
+            geometry=replace(self.border(g).inside, groups=self.groups),
             dtype=dtype,
             name=self.name,
             transposed=self.transposed,
             precision=self.precision,
             algorithm=self.algorithm,
-            causal=self.causal or (before <= 0 < after if self.transposed else after <= 0 < before),
+            causal=self.causal or (before < after if self.transposed else after < before),
             weight_order=self.weight_order,
             options=self.options,
             epilogue=epilogue,
@@ -155,20 +158,27 @@ class Layer:
             choose(call.problem(op, a, b), unlowered_target(), self.algorithm, self.options)
         return call
 
-    def padded(self, op: Op, g: Geometry, a: Array) -> Array:
-        check_mode_has_cells(g, self.mode)
-        return a if op == "data_grad" else apply_mode(g, a, self.mode)
+    def border(self, g: Geometry) -> Border:
+        return Border.read(g, self.modes)
 
-    def adds_borders(self, op: Op) -> bool:
-        return op == "data_grad" and self.mode != "zeros"
+    def padded(self, op: Op, g: Geometry, a: Array, zero: Any = None) -> Array:
+        return a if op == "data_grad" else self.border(g).apply(a, zero)
+
+    def adds_borders(self, op: Op, g: Geometry) -> bool:
+        return op == "data_grad" and not self.border(g).is_plain
 
     def run(self, op: Op, g: Geometry, a: Array, b: Array, dtype: np.dtype) -> Array:
         """Run one of the three ops, with the padding mode applied to the image."""
         a = self.padded(op, g, a)
-        if not self.adds_borders(op):
+        if not self.adds_borders(op, g):
             return OPS[op](self.call(op, g, a, b, dtype), a, b)
         result = OPS[op](self.call(op, g, a, b, accumulation_dtype(dtype)), a, b)
-        return undo_mode(g, result, self.mode).astype(dtype)
+        return self.border(g).undo(result).astype(dtype)
+
+    @property
+    def mode(self) -> str:
+        """Of a layer with one axis."""
+        return one_per_axis("padding_mode", self.modes, 1, "Give one mode.")[0]
 
     @property
     def forward_op(self) -> Op:

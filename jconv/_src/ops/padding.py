@@ -1,33 +1,41 @@
 """pad and its gradient."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jconv._src.arguments.entry import concrete, public_op
+from jconv._src.arguments.entry import X64_ADVICE, concrete, public_op
 from jconv._src.arguments.operands import as_array, flatten_batch, spatial_size
-from jconv._src.arguments.windows import Padding, check_mode_has_cells, is_int, read_flag, read_mode
-from jconv._src.backends.xla.arrays import zero_pad
+from jconv._src.arguments.windows import (
+    Padding,
+    any_below,
+    is_int,
+    read_flag,
+    read_modes,
+    read_padding,
+)
 from jconv._src.core.geometry import Geometry, Ints, Pairs
 from jconv._src.errors import BadTypeError, BadValueError
+from jconv._src.ops.borders import Border
 from jconv._src.primitives import copies
 from jconv._src.primitives.copies import CopyCall
 
 
 def _check_value(given: dict[str, Any]) -> None:
     """Convert a known `value` before jit would narrow it, and drop one that changes nothing."""
-    value, x = concrete(given.get("value")), given.get("x")
+    value, x = concrete("value", given.get("value")), given.get("x")
     if value is None or not hasattr(x, "dtype"):
         return
     dtype = jnp.result_type(x)
     with np.errstate(invalid="ignore"):
         converted = value.astype(dtype) if np.isrealobj(value) or dtype.kind == "c" else None
     if converted is None or (dtype.kind in "biu" and not np.array_equal(converted, value)):
-        raise BadValueError(f"value={value} does not fit x's dtype, {dtype}.")
+        advice = f" {X64_ADVICE}" * (dtype.kind in "iu" and dtype != x.dtype)
+        raise BadValueError(f"value={value} does not fit x's dtype, {dtype}.{advice}")
     given["value"] = converted if value.shape or any(converted.tobytes()) else None
 
 
@@ -57,17 +65,19 @@ def pad(
     Returns:
         `(..., C, *padded_spatial)`.
     """
-    pairs, mode = _read_pairs(padding), read_mode(mode, "mode")
+    pairs, modes = _read_pairs(padding), read_modes(mode, "mode")
     x, restore_batch = flatten_batch("x", as_array("x", x), len(pairs))
-    g = _geometry(spatial_size(x, channels_last), pairs, mode, channels_last)
-    y = copies.pad(CopyCall(geometry=g, dtype=x.dtype, name="pad", mode=mode), x)
+    g = _geometry(spatial_size(x, channels_last), pairs, channels_last)
+    modes = Border.read(g, modes, "mode").modes
+    y = copies.pad(CopyCall(geometry=g, dtype=x.dtype, name="pad", modes=modes), x)
     if isinstance(value, Array):
-        if mode != "zeros" or value.size != 1:
+        if "zeros" not in modes or value.size != 1:
             raise BadValueError(
                 f"value must be one number, and goes only with mode 'zeros'; got shape "
                 f"{value.shape} and mode {mode!r}."
             )
-        inside = zero_pad(jnp.ones(g.shape(1, 1, g.size), bool), g.first_spatial_axis, pairs)
+        ones = jnp.ones(g.shape(1, 1, g.size), bool)
+        inside = copies.pad(CopyCall(geometry=g, dtype=ones.dtype, name=None, modes=modes), ones)
         y = jnp.where(inside, y, value.reshape(()).astype(x.dtype))
     return restore_batch(y)
 
@@ -91,16 +101,18 @@ def pad_grad(
     Returns:
         `(..., C, *spatial)`.
     """
-    pairs, mode = _read_pairs(padding), read_mode(mode, "mode")
+    pairs, modes = _read_pairs(padding), read_modes(mode, "mode")
     dy, restore_batch = flatten_batch("dy", as_array("dy", dy), len(pairs))
     padded = spatial_size(dy, channels_last)
     size = tuple(length - sum(pair) for length, pair in zip(padded, pairs, strict=True))
-    if min(size) < 0:
+    if any_below(size, 0):
         raise BadValueError(
             f"dy has spatial size {padded}, which is less than its padding {pairs}."
         )
-    g = _geometry(size, pairs, mode, channels_last)
-    call = CopyCall(geometry=g, dtype=dy.dtype, name="pad_grad", mode=mode)
+    g = _geometry(size, pairs, channels_last)
+    call = CopyCall(
+        geometry=g, dtype=dy.dtype, name="pad_grad", modes=Border.read(g, modes, "mode").modes
+    )
     return restore_batch(copies.pad_grad(call, dy))
 
 
@@ -124,16 +136,15 @@ def _read_pairs(padding: Any) -> Pairs:
     paired = all(isinstance(p, tuple) and len(p) == 2 and all(map(is_int, p)) for p in padding)
     if not paired or not 1 <= len(padding) <= 3:
         raise BadValueError(f"padding={padding} is not 1 to 3 pairs of integers. {expected}.")
-    return padding
+    return cast(Pairs, read_padding(padding, len(padding)))
 
 
-def _geometry(size: Ints, pairs: Pairs, mode: str, channels_last: Any) -> Geometry:
+def _geometry(size: Ints, pairs: Pairs, channels_last: Any) -> Geometry:
     """Padding is a window of one tap."""
     ones, last = (1,) * len(size), read_flag("channels_last", channels_last)
     g = Geometry(size, (), ones, ones, ones, pairs, channels_last=last)
-    if min(g.padded_size) < 1:
+    if any_below(g.padded_size, 1):
         raise BadValueError(
             f"padding {pairs} would crop spatial size {size} to {g.padded_size}. Crop less."
         )
-    check_mode_has_cells(g, mode)
     return replace(g, grid=g.padded_size)

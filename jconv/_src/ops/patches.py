@@ -14,18 +14,18 @@ from jconv._src.arguments.operands import as_array, channel_count, flatten_batch
 from jconv._src.arguments.windows import (
     Padding,
     PerAxis,
-    check_mode_has_cells,
     per_axis,
     read_flag,
-    read_mode,
+    read_modes,
     read_name,
     sliding,
 )
 from jconv._src.core.dtypes import accumulation_dtype
 from jconv._src.core.geometry import Geometry
 from jconv._src.errors import BadValueError
+from jconv._src.ops.borders import Border
 from jconv._src.primitives import copies
-from jconv._src.primitives.copies import CopyCall, apply_mode, inside_mode, undo_mode
+from jconv._src.primitives.copies import CopyCall
 
 
 @public_op("x")
@@ -60,7 +60,7 @@ def unfold(
     Returns:
         `(..., C*K, blocks)` for K taps, where tap k of channel c has index `c*K + k`.
     """
-    x, mode = as_array("x", x), read_mode(padding_mode)
+    x, modes = as_array("x", x), read_modes(padding_mode)
     rank = _rank("kernel_size", kernel_size)
     if not isinstance(kernel_size, tuple) and x.ndim not in (3, 4):
         raise BadValueError(
@@ -70,9 +70,9 @@ def unfold(
     x, restore_batch = flatten_batch("x", x, rank)
     place = sliding(stride, padding, dilation, channels_last)
     g = place(spatial_size(x, channels_last), per_axis("kernel_size", kernel_size, rank))
-    check_mode_has_cells(g, mode)
-    call = CopyCall(geometry=inside_mode(g, mode), dtype=x.dtype, name="unfold")
-    columns = copies.unfold(call, apply_mode(g, x, mode))
+    border = Border.read(g, modes)
+    call = CopyCall(geometry=border.inside, dtype=x.dtype, name="unfold")
+    columns = copies.unfold(call, border.apply(x))
     if not read_flag("keep_grid", keep_grid):
         columns = lax.collapse(columns, g.first_spatial_axis, g.first_spatial_axis + rank)
     return restore_batch(columns)
@@ -115,22 +115,22 @@ def fold(
     Returns:
         `(N, C, *output_size)`, without N if `columns` has none. Cells that no window covers are 0.
     """
-    columns, mode = as_array("columns", columns), read_mode(padding_mode)
+    columns, modes = as_array("columns", columns), read_modes(padding_mode)
     rank = _rank("output_size", output_size)
     g = sliding(stride, padding, dilation, channels_last)(
         per_axis("output_size", output_size, rank), per_axis("kernel_size", kernel_size, rank)
     )
-    check_mode_has_cells(g, mode)
+    border = Border.read(g, modes)
     grid = _as_grid(g, columns)
     averaged = read_name("reduce", reduce, ("sum", "mean")) == "mean"
     inexact = jnp.issubdtype(grid.dtype, jnp.inexact)
     dtype = np.dtype(jnp.result_type(float)) if averaged and not inexact else grid.dtype
     wide = accumulation_dtype(dtype)
-    call = CopyCall(geometry=inside_mode(g, mode), dtype=wide, name="fold")
-    image = undo_mode(g, copies.fold(call, grid.astype(wide)), mode)
+    call = CopyCall(geometry=border.inside, dtype=wide, name="fold")
+    image = border.undo(copies.fold(call, grid.astype(wide)))
     if averaged:
         ones = jnp.ones(g.shape(1, g.taps, g.grid), wide)
-        counts = undo_mode(g, copies.fold(replace(call, name=None), ones), mode)
+        counts = border.undo(copies.fold(replace(call, name=None), ones))
         image = image / jnp.where(counts == 0, 1, counts)
     return (image[0] if columns.ndim == 2 else image).astype(dtype)
 

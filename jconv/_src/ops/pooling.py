@@ -17,13 +17,15 @@ from jconv._src.arguments.windows import (
     Int,
     Padding,
     PerAxis,
+    any_below,
     per_axis,
     read_flag,
     read_window,
     with_image,
 )
 from jconv._src.backends.xla.arrays import zero_pad
-from jconv._src.core.geometry import Geometry, Ints, window_count
+from jconv._src.compat import larger, smaller
+from jconv._src.core.geometry import Geometry, Ints, ceil_div, window_count
 from jconv._src.core.pooling import Pooling, Reduction, Span
 from jconv._src.errors import BadTypeError, BadValueError, names_errors
 from jconv._src.primitives.pooling import PoolCall, pool
@@ -158,17 +160,18 @@ def _geometry(
     for length, span, step, (before, after) in zip(
         g.padded_size, g.window, g.stride, g.padding, strict=True
     ):
-        if max(before, after) >= span:
+        if any_below([span - 1 - before, span - 1 - after], 0):
             raise BadValueError(
                 f"padding {g.padding} would make a window of nothing but padding. Keep it below "
                 f"the window's size, {g.window}."
             )
         count = window_count(length + rounds_up * (step - 1), span, step)
         # The last window must not start in the padding.
-        grid.append(count - ((count - 1) * step >= length - max(after, 0)))
-    if min(grid) < 1 or any(
-        n + min(a, 0) + min(b, 0) < 1 for n, (a, b) in zip(size, g.padding, strict=True)
-    ):
+        grid.append(
+            smaller(count, ceil_div(length - larger(after, 0), step)) if rounds_up else count
+        )
+    kept = [n + smaller(a, 0) + smaller(b, 0) for n, (a, b) in zip(size, g.padding, strict=True)]
+    if any_below([*grid, *kept], 1):
         raise BadValueError(
             f"kernel_size={kernel} spans {g.window}, which does not fit size {size} with padding "
             f"{g.padding}. Add padding, use a smaller kernel, or check channels_last."
@@ -179,10 +182,10 @@ def _geometry(
 def _pool_windows(
     name: str, reduction: Reduction, g: Geometry, x: Array, counts_padding: bool
 ) -> Array:
-    x = zero_pad(x, g.first_spatial_axis, [(min(a, 0), min(b, 0)) for a, b in g.padding])
+    x = zero_pad(x, g.first_spatial_axis, [(smaller(a, 0), smaller(b, 0)) for a, b in g.padding])
     spans = []
     for axis, size in enumerate(spatial_size(x, g.channels_last)):
-        before, after = (max(amount, 0) for amount in g.padding[axis])
+        before, after = (larger(amount, 0) for amount in g.padding[axis])
         window = g.grid[axis], g.kernel[axis], g.stride[axis], g.dilation[axis], before
         spans.append(
             Span.regular(

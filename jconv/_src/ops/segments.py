@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jconv._src.arguments.activations import AwaitingActivation, activate_later
 from jconv._src.backends.xla.arrays import slice_at, write_at, zero_pad
+from jconv._src.compat import is_symbolic
 from jconv._src.core.layouts import permute, split_axis
 from jconv._src.core.problem import nominal
 from jconv._src.ops.causal import Stream
@@ -20,8 +21,12 @@ BLOCK_BYTES = 2 << 20  # Each tap has a masked copy of the samples, so they are 
 
 def number_runs(segment_ids: Array, first_id: Array) -> Array:
     """Count the changes of id since `first_id`, so that a reused id is a new run."""
-    ids = jnp.concatenate([first_id.astype(segment_ids.dtype), segment_ids], axis=1)
-    return jnp.cumsum(ids[:, 1:] != ids[:, :-1], axis=1, dtype=np.int32)
+    cast = first_id.astype(segment_ids.dtype)
+    ids = jnp.concatenate([cast, segment_ids], axis=1)
+    # An id that the chunk's dtype cannot hold equals none of the chunk's.
+    has_wrapped = (cast.astype(first_id.dtype) != first_id) | ((cast < 0) != (first_id < 0))
+    changes = (ids[:, 1:] != ids[:, :-1]).at[:, :1].max(has_wrapped[:, : segment_ids.shape[1]])
+    return jnp.cumsum(changes, axis=1, dtype=np.int32)
 
 
 def segmented(stream: Stream, past: Array, runs: Array, keep: Array) -> Any:
@@ -39,7 +44,8 @@ def segmented(stream: Stream, past: Array, runs: Array, keep: Array) -> Any:
 
     per_sample = nominal(stream.batch) * x.shape[g.channel_axis] * g.taps
     length = max(1, BLOCK_BYTES // (4 * max(per_sample, 1)))
-    later = max(0, (stream.length - history) // length - 1)  # The first block reaches the past.
+    # The first block reaches the past.
+    later = 0 if is_symbolic(stream.length) else max(0, (stream.length - history) // length - 1)
     first = stream.length - later * length
     y = block(lax.concatenate([past, lax.slice_in_dim(x, 0, first, axis=axis)], axis), 0)
 

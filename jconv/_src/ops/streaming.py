@@ -9,13 +9,13 @@ from jax import Array, lax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jconv._src.arguments.entry import concrete, public_op
+from jconv._src.arguments.entry import concrete, frozen, public_op
 from jconv._src.arguments.operands import channel_count
 from jconv._src.arguments.qarray import QArray
-from jconv._src.arguments.windows import Int, PerAxis, read_name
+from jconv._src.arguments.windows import Int, PerAxis, per_axis, read_name
 from jconv._src.core.activations import Activation
 from jconv._src.core.geometry import ceil_div, with_item
-from jconv._src.errors import BadValueError
+from jconv._src.errors import BadValueError, check_size
 from jconv._src.ops.causal import Stream, check_lengths
 from jconv._src.ops.finishing import Finishing
 from jconv._src.ops.layer import Layer
@@ -82,10 +82,10 @@ def causal_conv1d(
     )
     finishing = Finishing(x, weight, bias, activation, out_dtype)
     stream = Stream(layer, finishing, x, weight, stride, dilation)
-    _check_mode(layer, "zeros", "reflect", "replicate")
+    _check_mode(layer, "zeros", "reflect", "symmetric", "replicate")
     count = ceil_div(stream.length, stream.stride)
     fill = count * stream.stride - stream.length if _at_end(align) else 0
-    g = stream.geometry(stream.length, count, _history(stream, align) if count else 0, fill)
+    g = stream.geometry(stream.length, count, 0 if count == 0 else _history(stream, align), fill)
     if segment_ids is None:
         return finishing.result(stream.layer, g, stream.x, stream.w)
     ids = stream.read_integers("segment_ids", segment_ids, (stream.batch, stream.length))
@@ -95,9 +95,11 @@ def causal_conv1d(
 
 def _check_lengths(given: dict[str, Any]) -> None:
     check_lengths(given)
-    lengths, stride = concrete(given.get("lengths")), concrete(given.get("stride", 1))
-    is_plain = stride is not None and stride.size == 1 and stride.dtype.kind in "iu" and stride > 0
-    if lengths is not None and is_plain and np.any(lengths % stride):
+    lengths, stride = (
+        concrete("lengths", given.get("lengths")),
+        frozen("stride", given.get("stride", 1)),
+    )
+    if lengths is not None and np.any(lengths % per_axis("stride", stride, 1)):
         raise BadValueError(f"lengths={lengths} must be multiples of stride={stride}.")
 
 
@@ -181,7 +183,7 @@ def causal_conv1d_update(
     stream = Stream(layer, finishing, x, weight, stride, dilation)
     _check_mode(layer, "zeros", "replicate")
     history, batch, length, axis = _history(stream, align), stream.batch, stream.length, stream.axis
-    if length % stream.stride:
+    if length % stream.stride != 0:
         raise BadValueError(
             f"the chunk has length {length}, but it must be a multiple of stride={stream.stride}. "
             f"Keep its last {length % stream.stride} samples for the next call."
@@ -196,7 +198,7 @@ def causal_conv1d_update(
         end = stream.read_lengths(lengths) // stream.stride * stream.stride
 
     if segment_ids is None:
-        unpadded = replace(stream.layer, mode="zeros")
+        unpadded = replace(stream.layer, modes=("zeros",))
         y = finishing.result(unpadded, g, samples, stream.w)
         if end is None:
             return y, lax.slice_in_dim(samples, length, length + history, axis=axis)
@@ -227,8 +229,9 @@ def _past(stream: Stream, state: Any, history: int) -> Array:
         return stream.read_state(
             state, channel_count(x, stream.layer.channels_last), history, x.dtype
         )
+    check_size(shape := with_item(x.shape, axis, history))
     if stream.layer.mode == "zeros":
-        return jnp.zeros(with_item(x.shape, axis, history), x.dtype)
+        return jnp.zeros(shape, x.dtype)
     if stream.length == 0:
         raise BadValueError(
             "padding_mode='replicate' repeats the first sample, so the first chunk cannot be empty."

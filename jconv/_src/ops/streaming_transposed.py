@@ -163,7 +163,7 @@ def _state_after(stream: Stream, end: Array, carried: Array | None, whole: Array
         exists = (cells >= 0) & (cells < array.shape[axis])
         return jnp.where(exists, jnp.take_along_axis(array, cells, axis, mode="clip"), 0)
 
-    if not tail or not stream.length:
+    if 0 in (tail, stream.length):
         return whole
     count = ceil_div(tail, stream.stride)
     done = count * stream.stride

@@ -54,8 +54,11 @@ def _automatic(p: Problem, target: Target) -> Plan:
             if isinstance(plan := by_name()[best.algorithm].plan(p, target), Plan):
                 return replace(plan, reason=best.reason)
         obstacle = "no native kernel's scratch is small enough"
-    plan = next(_cheapest_first(XLA, p, target))
-    return replace(plan, reason=f"{obstacle}; {plan.reason}")
+    for plan in _cheapest_first(XLA, p, target):
+        return replace(plan, reason=f"{obstacle}; {plan.reason}")
+    raise BadValueError(
+        "a GPU runs an integer convolution only with known sizes. Export for a CPU."
+    )
 
 
 def _why_fused_is_better(p: Problem) -> str | None:

@@ -2,12 +2,12 @@
 
 import jax
 
-from jconv._src import compat
 from jconv._src.backends.native.runtime import host
+from jconv._src.compat.primitives import Lowering
 from jconv._src.core.target import Cpu, Target
 
 
-def target_of(lowering: compat.Lowering) -> Target:
+def target_of(lowering: Lowering) -> Target:
     native: Cpu | str
     if lowering.platform != "cpu":
         native = "native kernels are for CPUs"
@@ -24,7 +24,7 @@ def target_of(lowering: compat.Lowering) -> Target:
 
 def default_target() -> Target:
     """That of a program for JAX's default device."""
-    return target_of(compat.Lowering(jax.default_backend()))
+    return target_of(Lowering(jax.default_backend()))
 
 
 def unlowered_target() -> Target:

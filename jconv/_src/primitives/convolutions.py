@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jconv._src import compat
+from jconv._src.compat.shards import on_shards
 from jconv._src.core.dtypes import accumulation_dtype, common_dtype
 from jconv._src.core.epilogue import NO_EPILOGUE, PER_CELL, Requantization
 from jconv._src.core.geometry import Geometry, Ints
@@ -86,13 +86,43 @@ def run(op: Op, call: ConvCall, a: Array, b: Array, *extras: Array) -> Array:
     chex.assert_shape([a, b], problem.shapes[:2])
     plan = call.plan(problem)
     if plan.backend == "native" and call.target.partitioned:
-        on_shard = partial(run, op, replace(call, target=replace(call.target, partitioned=False)))
-        *operands, result = (name != "w" for name in ARRAYS[op])
-        operands += [step.op == PER_CELL for step in call.epilogue.reads]
-        return compat.on_batch_shards(on_shard, [*operands, result], a, b, *extras)
+        return _run_on_shards(problem, call, a, b, *extras)
     output = plan.recipe(problem, call.target, a, b, *extras)
     chex.assert_shape(output, problem.shapes[2])
     return output.astype(call.dtype)
+
+
+def _run_on_shards(p: Problem, call: ConvCall, *arrays: Array) -> Array:
+    """Devices may share out the batch, and the groups or else the channels."""
+    g, (*operands, result) = p.geometry, ARRAYS[p.op]
+    outputs, inputs = (axes_of(p.weight_order, g.rank + 2)[letter][0] for letter in "OI")
+    of_x, of_y = ("g", "g") if g.groups > 1 else ("i", "o")
+    factors = {
+        "x": {0: "n", g.channel_axis: of_x},
+        "y": {0: "n", g.channel_axis: of_y},
+        "w": {outputs: of_y} if g.groups > 1 else {outputs: "o", inputs: "i"},
+    }
+    sizes = {"n": p.batch} | (
+        {"g": g.groups} if g.groups > 1 else {"o": p.y_channels, "i": p.x_channels}
+    )
+    made = of_y if result == "y" else of_x
+    if p.epilogue:  # It needs whole sums.
+        sizes = {name: sizes[name] for name in ("n", made)}
+    extras = [
+        factors[result] if step.op == PER_CELL else {0: made} if array.ndim else {}
+        for step, array in zip(call.epilogue.reads, arrays[2:], strict=True)
+    ]
+
+    def on_shard(first: Array, *rest: Array) -> Array:
+        groups = max(1, g.groups * first.shape[g.channel_axis] // p.shapes[0][g.channel_axis])
+        target = replace(call.target, partitioned=False)
+        return run(
+            p.op, replace(call, target=target, geometry=replace(g, groups=groups)), first, *rest
+        )
+
+    listed = [*(factors[name] for name in operands), *extras, factors[result]]
+    kept = [{axis: name for axis, name in own.items() if name in sizes} for own in listed]
+    return on_shards(on_shard, arrays, p.shapes[2], kept, sizes)
 
 
 def _result_shape(op: Op, call: ConvCall, *shapes: Ints) -> Ints:

@@ -12,10 +12,11 @@ from jax import Array, lax
 
 from jconv._src.backends.xla.borders import extend, retract
 from jconv._src.backends.xla.fence import fenced
+from jconv._src.backends.xla.indexing import overlap_add_by_index, windows_by_index
 from jconv._src.backends.xla.overlap import overlap_add
 from jconv._src.backends.xla.windows import windows
 from jconv._src.core.dtypes import accumulation_dtype
-from jconv._src.core.geometry import Geometry, Ints
+from jconv._src.core.geometry import Geometry, Ints, Modes
 from jconv._src.core.layouts import split_axis
 from jconv._src.primitives.linear_op import Call, LinearOp, MappedAxes
 
@@ -23,7 +24,7 @@ from jconv._src.primitives.linear_op import Call, LinearOp, MappedAxes
 @dataclass(frozen=True, kw_only=True)
 class CopyCall(Call):
     geometry: Geometry
-    mode: str = "zeros"
+    modes: Modes = ()
 
 
 def _adjoint_pair(
@@ -79,27 +80,27 @@ def _widened(move: Callable[[Array], Array], array: Array) -> Array:
 
 
 def _pad(call: CopyCall, x: Array) -> Array:
-    padded = partial(extend, call.geometry, x, call.mode)
+    padded = partial(extend, call.geometry, x, call.modes)
     # Fused into a convolution, the padding would be worked out again at every tap.
     return fenced(call.target, padded) if call.name is None else padded()
 
 
 def _pad_grad(call: CopyCall, y: Array) -> Array:
-    return retract(call.geometry, y, call.mode)
+    return retract(call.geometry, y, call.modes)
 
 
 def _unfold(call: CopyCall, x: Array) -> Array:
     g = call.geometry
-    return windows(call.target, g, x, g.layout.replace("C", "CK")).reshape(
-        _columns_shape(g, x.shape)
-    )
+    form = windows_by_index if g.is_symbolic else partial(windows, call.target)
+    return form(g, x, g.layout.replace("C", "CK")).reshape(_columns_shape(g, x.shape))
 
 
 def _fold(call: CopyCall, columns: Array) -> Array:
     g, shape = call.geometry, columns.shape
     axis = g.channel_axis
     columns = columns.reshape(*shape[:axis], shape[axis] // g.taps, *g.kernel, *shape[axis + 1 :])
-    return overlap_add(call.target, g, columns, g.layout.replace("C", "CK"))
+    form = overlap_add_by_index if g.is_symbolic else partial(overlap_add, call.target)
+    return form(g, columns, g.layout.replace("C", "CK"))
 
 
 def _columns_shape(g: Geometry, image: Ints) -> Ints:
@@ -118,21 +119,3 @@ unfold, fold = _adjoint_pair(
     _columns_shape,
     lambda g, shape: g.shape(shape[0], shape[g.channel_axis] // g.taps, g.size),
 )
-
-
-def apply_mode(g: Geometry, x: Array, mode: str) -> Array:
-    """Pad x in a mode other than zeros, ready for an op on `inside_mode(g, mode)`."""
-    if mode == "zeros":
-        return x
-    return pad(CopyCall(geometry=g, dtype=x.dtype, name=None, mode=mode), x)
-
-
-def undo_mode(g: Geometry, x: Array, mode: str) -> Array:
-    """The adjoint of `apply_mode`."""
-    if mode == "zeros":
-        return x
-    return pad_grad(CopyCall(geometry=g, dtype=x.dtype, name=None, mode=mode), x)
-
-
-def inside_mode(g: Geometry, mode: str) -> Geometry:
-    return g if mode == "zeros" else g.prepadded(g.padded_size)

@@ -137,11 +137,9 @@ class Formula(jaxprs.Builder):
             value = float(np.asarray(atom.val, atom.aval.dtype).item()) if is_number else nan
             return None if isnan(value) else value
         source = self.producer(atom) or self.outside(atom)
-        if (
-            not source
-            or source.primitive.name not in (*_RESHAPES, "pvary")
-            or atom.aval.dtype.name not in FLOATS
-        ):
+        if not source or source.primitive.name not in (*_RESHAPES, "pvary"):
+            return None
+        if atom.aval.dtype.name not in FLOATS and atom.aval.dtype != source.invars[0].aval.dtype:
             return None
         if (given := self._constant(source.invars[0])) is None:
             return None

@@ -15,13 +15,14 @@ from jax import Array, lax
 from jconv._src import compat
 from jconv._src.compat import jaxprs
 from jconv._src.compat.jaxprs import Jaxpr
+from jconv._src.compat.primitives import Lowering, define_as, define_primitive
 from jconv._src.core.epilogue import NO_EPILOGUE
 from jconv._src.core.layouts import along_weight, axes_of, split_axis
 from jconv._src.planning.targets import target_of
 from jconv._src.primitives.biases import with_repeats
 from jconv._src.primitives.convolutions import OPS, ConvCall, run
 from jconv._src.primitives.fusion import FusedCall, fuse
-from jconv._src.primitives.linear_op import PREFIX, MappedAxes
+from jconv._src.primitives.linear_op import PREFIX, MappedAxes, result_type
 
 
 def layer(call: ConvCall, x: Array, w: Array, *extras: Array) -> Array:
@@ -60,10 +61,10 @@ def _fused_again(jaxpr: Jaxpr) -> Jaxpr:
 
 def layer_type(*types: Any, call: ConvCall) -> Any:
     shape = call.problem(call.forward_op, *types[:2]).shapes[2]
-    return compat.unsharded_type(types[0], shape, call.dtype)
+    return result_type(types[0], shape, call.dtype)
 
 
-def _lower(lowering: compat.Lowering, call: ConvCall, *arrays: Array) -> Array:
+def _lower(lowering: Lowering, call: ConvCall, *arrays: Array) -> Array:
     op, call = call.forward_op, replace(call, target=target_of(lowering))
     if call.epilogue.dequantizes and call.plan(call.problem(op, *arrays[:2])).backend != "native":
         return _with_float_weight(partial(run, op), call, *arrays)
@@ -104,5 +105,5 @@ def _jvp(call: ConvCall, arrays: Sequence[Array], tangents: Sequence[Any]) -> tu
     return jaxprs.rewritten(derivative, rewrite, arrays, moving)
 
 
-_primitive = compat.define_primitive(PREFIX + "layer", layer_type, _lower, _batch)
-compat.define_as(_primitive, _jvp, unfused)
+_primitive = define_primitive(PREFIX + "layer", layer_type, _lower, _batch)
+define_as(_primitive, _jvp, unfused)

@@ -15,8 +15,10 @@ import numpy as np
 from jax import Array
 
 from jconv._src import compat
+from jconv._src.compat.primitives import Lowering, define_linear, define_primitive
 from jconv._src.core.geometry import Ints
 from jconv._src.core.target import UNKNOWN_TARGET, Target
+from jconv._src.errors import check_size
 from jconv._src.planning.targets import target_of
 
 MappedAxes = Sequence[int | None]
@@ -32,6 +34,12 @@ class Call:
     target: Target = UNKNOWN_TARGET  # Filled in when the op is lowered.
 
 
+def result_type(like: Any, shape: Ints, dtype: np.dtype) -> Any:
+    """Public ops hand explicit mesh axes to the compiler, so no sharding is left to infer."""
+    check_size(shape)
+    return compat.unsharded_type(like, shape, dtype)
+
+
 class LinearOp:
     """Wraps `rule(call, *arrays)`, a `custom_vjp` function whose `call` is not differentiated."""
 
@@ -45,20 +53,19 @@ class LinearOp:
     ) -> None:
         self.defvjp = rule.defvjp
         self._rule, self._result_shape, self._vmapped = rule, result_shape, vmapped
-        self._primitive = compat.define_primitive(
+        self._primitive = define_primitive(
             PREFIX + rule.fun.__name__, self._result_type, self._lower, self._batch
         )
-        compat.define_linear(self._primitive, linear, self, rule)
+        define_linear(self._primitive, linear, self, rule)
 
     def __call__(self, call: Call, *arrays: Array) -> Array:
         return self._primitive.bind(*compat.vary_alike(arrays), call=call)
 
     def _result_type(self, *types: Any, call: Call) -> Any:
         shape = self._result_shape(call, *(operand.shape for operand in types))
-        # Public ops hand explicit mesh axes to the compiler, so no sharding is left to infer.
-        return compat.unsharded_type(types[0], shape, call.dtype)
+        return result_type(types[0], shape, call.dtype)
 
-    def _lower(self, lowering: compat.Lowering, call: Call, *arrays: Array) -> Array:
+    def _lower(self, lowering: Lowering, call: Call, *arrays: Array) -> Array:
         return self._rule.fun(replace(call, target=target_of(lowering)), *arrays)
 
     def _batch(self, arrays: Sequence[Array], axes: MappedAxes, *, call: Call) -> tuple[Array, int]:

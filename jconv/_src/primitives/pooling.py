@@ -10,14 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jconv._src import compat
+from jconv._src.compat.primitives import define_primitive, define_tangent
+from jconv._src.compat.shards import on_shards
 from jconv._src.core.geometry import Ints
 from jconv._src.core.plan import Plan
 from jconv._src.core.pooling import Pooling, PoolOp, PoolProblem
 from jconv._src.options import Options
 from jconv._src.planning.choice import choose_pooling
 from jconv._src.planning.targets import target_of
-from jconv._src.primitives.linear_op import PREFIX, Call, LinearOp, MappedAxes
+from jconv._src.primitives.linear_op import PREFIX, Call, LinearOp, MappedAxes, result_type
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +49,9 @@ def _run(call: PoolCall, *arrays: Array) -> Array:
     plan = call.plan(problem)
     if plan.backend == "native" and call.target.partitioned:
         on_shard = partial(_run, replace(call, target=replace(call.target, partitioned=False)))
-        return compat.on_batch_shards(on_shard, [True] * (len(arrays) + 1), *arrays)
+        axes = {axis: f"a{axis}" for axis in range(arrays[0].ndim) if axis not in call.pooling.axes}
+        sizes = {name: problem.image_shape[axis] for axis, name in axes.items()}
+        return on_shards(on_shard, arrays, problem.result_shape, [axes] * (len(arrays) + 1), sizes)
     result = plan.recipe(problem, call.target, *arrays)
     chex.assert_shape(result, problem.result_shape)
     return result
@@ -91,10 +94,10 @@ def pool_choices(call: PoolCall, array: Array, image: Array) -> Array:
 
 
 _sums, _choices = _linear(pool_sums, (True,)), _linear(pool_choices, (True, False))
-_maxima = compat.define_primitive(
+_maxima = define_primitive(
     PREFIX + "pool_maxima",
-    lambda x, *, call: compat.unsharded_type(x, _result_shape(call, x.shape), call.dtype),
+    lambda x, *, call: result_type(x, _result_shape(call, x.shape), call.dtype),
     lambda lowering, call, x: _run(replace(call, target=target_of(lowering)), x),
     lambda arrays, axes, *, call: _vmapped(call, arrays, axes),
 )
-compat.define_tangent(_maxima, lambda call, tangent, x: pool(replace(call, op="pick"), tangent, x))
+define_tangent(_maxima, lambda call, tangent, x: pool(replace(call, op="pick"), tangent, x))

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jconv._src import compat
+from jconv._src.compat.primitives import Lowering, define_primitive
 from jconv._src.planning.targets import target_of
 from jconv._src.primitives.convolutions import ConvCall, run
 from jconv._src.primitives.layers import batch_layer, layer_type
@@ -25,7 +26,7 @@ def quantized(call: QuantizedCall, *arrays: Array) -> Array:
     return _primitive.bind(*compat.vary_alike(arrays), call=call)
 
 
-def _lower(lowering: compat.Lowering, call: QuantizedCall, *arrays: Array) -> Array:
+def _lower(lowering: Lowering, call: QuantizedCall, *arrays: Array) -> Array:
     call, (x, w, _, w_zero, *_) = replace(call, target=target_of(lowering)), arrays
     plan = call.plan(call.problem(call.forward_op, x, w))
     if plan.backend != "native":
@@ -43,4 +44,4 @@ def _batch(arrays: Sequence[Array], axes: MappedAxes, *, call: QuantizedCall) ->
     return batch_layer(partial(quantized, call), call.definition, arrays, axes)
 
 
-_primitive = compat.define_primitive(PREFIX + "quantized", layer_type, _lower, _batch)
+_primitive = define_primitive(PREFIX + "quantized", layer_type, _lower, _batch)

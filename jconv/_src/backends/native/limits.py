@@ -2,6 +2,7 @@
 
 from math import prod
 
+from jconv._src.compat import is_symbolic
 from jconv._src.core.dtypes import FLOATS
 from jconv._src.core.epilogue import Requantization
 from jconv._src.core.problem import Problem
@@ -18,8 +19,8 @@ def why_not_native(p: Problem, target: Target) -> str | None:
         for dtype in (*p.operand_dtypes[: 2 - p.epilogue.dequantizes], p.out_dtype):
             if dtype.name not in FLOATS:
                 return f"there is no native kernel for {dtype}"
-    if not isinstance(p.batch, int):
-        return "the batch size is symbolic"
+    if is_symbolic(p.batch) or g.is_symbolic:
+        return "a size is symbolic"
     if g.taps > MAX_TAPS:
         return f"the kernel has over {MAX_TAPS} taps"
     if p.op == "data_grad" and prod(map(min, g.stride, g.size)) > MAX_PHASES:

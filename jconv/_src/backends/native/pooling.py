@@ -32,6 +32,7 @@ from jconv._src.backends.native.schedules.search import (
     elapsed,
     useful_workers,
 )
+from jconv._src.compat import is_symbolic
 from jconv._src.core.dtypes import FLOATS, accumulation_dtype
 from jconv._src.core.geometry import Ints, ceil_div, round_up, with_item
 from jconv._src.core.plan import Plan
@@ -44,6 +45,8 @@ WINDOW_CYCLES = 20
 def plan(p: PoolProblem, target: Target) -> Plan | str:
     if isinstance(target.native, str):
         return target.native
+    if is_symbolic(*p.image_shape):
+        return "a size is symbolic"
     if p.dtype.name not in FLOATS:
         return f"there is no native kernel for {p.dtype}"
     if p.op == "pick" or len(p.pooling.spans) > 3 or 0 in (*p.image_shape, *p.windows_shape):

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jconv._src.backends.xla.fence import fenced
+from jconv._src.compat import is_symbolic
 from jconv._src.core.geometry import Pair
 from jconv._src.core.target import Target
 
@@ -24,10 +25,10 @@ def zero_pad(array: Array, first_axis: int, padding: Iterable[Pair]) -> Array:
     config = [(0, 0, 0)] * array.ndim
     for axis, (before, after) in enumerate(padding, first_axis):
         size = array.shape[axis]
-        if min(before, after) <= -size:  # Nothing of the array is left.
-            before, after = -size, size + before + after
+        if not is_symbolic(size, before, after) and min(before, after) <= -size:
+            before, after = -size, size + before + after  # Nothing of the array is left.
         config[axis] = (before, after, 0)
-    if not any(before or after for before, after, _ in config):
+    if all(amounts == (0, 0, 0) for amounts in config):
         return array
     return lax.pad(array, np.zeros((), array.dtype), config)
 

@@ -40,6 +40,8 @@ TAPS_PER_PASS = 9
 
 
 def plan(p: Problem, target: Target) -> Plan | str:
+    if p.geometry.is_symbolic:
+        return "a spatial size is symbolic"
     if (channels := max(p.x_channels, p.y_channels)) > MAX_CHANNELS:
         return f"it unrolls the channels of a group, and {channels} is more than {MAX_CHANNELS}"
     return xla_plan(NAME, p, TapSums(), costs.of_direct(p))

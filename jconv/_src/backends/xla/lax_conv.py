@@ -1,8 +1,10 @@
 """The "lax" algorithm: each op as one `lax.conv_general_dilated`."""
 
+import itertools
 from functools import partial
 from typing import Any
 
+import numpy as np
 from jax import Array, lax
 from jax.lax import conv_general_dilated  # By name, since users assign jconv's over lax's.
 
@@ -10,6 +12,7 @@ from jconv._src.backends.xla import costs
 from jconv._src.backends.xla.arrays import zero_pad
 from jconv._src.backends.xla.entry import xla_plan
 from jconv._src.backends.xla.fence import fenced
+from jconv._src.compat import is_symbolic
 from jconv._src.core.geometry import Geometry, Ints, Pairs, window_count
 from jconv._src.core.layouts import mirror_weight, permute
 from jconv._src.core.plan import Plan
@@ -31,11 +34,18 @@ def _convolve(p: Problem, target: Target, a: Array, b: Array) -> Array:
     data, weight = (0, g.channel_axis, *spatial), tuple(range(g.rank + 2))
 
     def convolve(image: Array, kernel: Array, specs: tuple[Ints, ...], **options: Any) -> Array:
+        if is_symbolic(*itertools.chain(*options["padding"])):  # Only lax.pad takes such amounts.
+            gaps = options.pop("lhs_dilation", (1,) * g.rank)
+            config = tuple(
+                (*pair, gap - 1) for pair, gap in zip(options["padding"], gaps, strict=True)
+            )
+            image = lax.pad(image, np.zeros((), image.dtype), g.shape((0, 0, 0), (0, 0, 0), config))
+            options["padding"] = ((0, 0),) * g.rank
         return conv_general_dilated(
             image,
             kernel,
             dimension_numbers=lax.ConvDimensionNumbers(*specs),
-            precision=p.precision,
+            precision=p.lax_precision,
             preferred_element_type=p.dtype if p.out_dtype == p.dtype else p.sum_dtype,
             **options,
         )
@@ -54,7 +64,7 @@ def _convolve(p: Problem, target: Target, a: Array, b: Array) -> Array:
         )
         return zero_pad(x, spatial[0], _negative(padding)) if _crops_all(g) else x
     padding = g.padding if p.op == "conv" and _fills_padding(g) else g.padding_to(g.covered)
-    if min(map(min, padding)) < 0:
+    if not g.is_symbolic and min(map(min, padding)) < 0:
         a, padding = zero_pad(a, spatial[0], padding), ((0, 0),) * g.rank
     if p.op == "conv":
         if p.is_integer and g.channels_last:
@@ -93,7 +103,9 @@ def _fills_padding(g: Geometry) -> bool:
 def _crops_all(g: Geometry) -> bool:
     """Whether a data gradient's padding cuts past the end of y, which XLA does not handle."""
     axes = zip(g.mirrored().padding, g.grid, g.stride, strict=True)
-    return any(min(pair) < -(count - 1) * stride for pair, count, stride in axes)
+    return not g.is_symbolic and any(
+        min(pair) < -(count - 1) * stride for pair, count, stride in axes
+    )
 
 
 def _positive(padding: Pairs) -> Pairs:

@@ -30,6 +30,8 @@ TILE_BYTES = 16 << 20  # Of windows, on a CPU. Other devices run the whole layer
 
 
 def plan(p: Problem, target: Target) -> Plan | str:
+    if p.geometry.is_symbolic:
+        return "a spatial size is symbolic"
     g, tiles = p.geometry, 1
     if target.platform == "cpu" and g.taps > prod(g.stride):
         tiles = max(1, p.positions * p.window_values * p.sum_dtype.itemsize // TILE_BYTES)
@@ -148,7 +150,7 @@ class _Matrices:
         axes = ((a.ndim - 1,), (b.ndim - 2 + flipped,)), (stack, stack)
         order = self.stack + left.kept + right.kept
         return permute(
-            lax.dot_general(a, b, axes, p.precision, p.sum_dtype).reshape(shape(order)),
+            lax.dot_general(a, b, axes, p.lax_precision, p.sum_dtype).reshape(shape(order)),
             order,
             layout,
         )

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jconv._src.backends.xla.arrays import zero_pad
+from jconv._src.compat import is_symbolic, larger, smaller
 from jconv._src.core.dtypes import accumulation_dtype
 from jconv._src.core.pooling import Pooling, PoolProblem, Span
 from jconv._src.core.target import Target
@@ -44,13 +45,15 @@ def _reduce(pooling: Pooling, operand: Any, start: Any, combine: Any) -> Any:
     kernel, stride, dilation = (on_all_axes(name, 1) for name in ("kernel", "stride", "dilation"))
     pairs = on_all_axes("padding", (0, 0))
     # lax cannot differentiate a maximum with negative padding.
-    cropping, padding = ([(limit(a, 0), limit(b, 0)) for a, b in pairs] for limit in (min, max))
+    cropping, padding = (
+        [(limit(a, 0), limit(b, 0)) for a, b in pairs] for limit in (smaller, larger)
+    )
     operand = jax.tree.map(lambda array: zero_pad(array, 0, cropping), operand)
     return lax.reduce_window(operand, start, combine, kernel, stride, padding, None, dilation)
 
 
 def _sum(pooling: Pooling, x: Array) -> Array:
-    if all(span.shares == 1 for span in pooling.spans):
+    if all(span.shares == 1 and not is_symbolic(span.stride) for span in pooling.spans):
         sums = _reduce(pooling, x, np.zeros((), x.dtype), lax.add)
     else:
         sums = reduce(_sum_uneven_windows, zip(pooling.axes, pooling.spans, strict=True), x)
@@ -58,9 +61,10 @@ def _sum(pooling: Pooling, x: Array) -> Array:
         return sums
     counts = []
     for axis, span in zip(pooling.axes, pooling.spans, strict=True):
-        windows = np.arange(span.count)
-        start, stop = (np.clip(end(windows), *span.counted) for end in (span.start, span.stop))
-        counts.append(_along(np.maximum(stop - start, 1).astype(x.dtype), axis, x.ndim))
+        xp: Any = jnp if is_symbolic(span.size) else np
+        windows, bounds = xp.arange(span.count), list(map(xp.asarray, span.counted))
+        start, stop = (xp.clip(end(windows), *bounds) for end in (span.start, span.stop))
+        counts.append(_along(xp.maximum(stop - start, 1).astype(x.dtype), axis, x.ndim))
     return sums / prod(counts)
 
 
@@ -70,8 +74,9 @@ def _along(values: Any, axis: int, ndim: int) -> Array:
 
 def _sum_uneven_windows(x: Array, axis_and_span: tuple[int, Span]) -> Array:
     axis, span = axis_and_span
-    windows = np.arange(span.count)[:, None]
-    cells = span.start(windows) + np.arange(span.kernel)
+    xp: Any = jnp if is_symbolic(span.size) else np
+    windows = xp.arange(span.count)[:, None]
+    cells = span.start(windows) + xp.arange(span.kernel)[None]
     inside = _along(cells < span.stop(windows), axis, x.ndim)
     return jnp.where(inside, jnp.take(x, cells, axis, mode="clip"), 0).sum(axis + 1)
 
@@ -84,7 +89,7 @@ def _pick(pooling: Pooling, x: Array, tangent: Array) -> Array:
     first, end = pooling.axes.start, pooling.axes.stop
     flat = lax.collapse(tangent, first, end)
     cells = lax.broadcasted_iota(np.int32, flat.shape, first).reshape(x.shape)
-    nowhere = np.array(flat.shape[first], np.int32)
+    nowhere = np.int32(np.iinfo(np.int32).max)
     _, winners = _reduce(pooling, (x, cells), (_least(x.dtype), nowhere), _winner)
     picked = jnp.take_along_axis(flat, lax.collapse(winners, first, end), first, "fill", 0)
     return picked.reshape(winners.shape)
@@ -93,5 +98,7 @@ def _pick(pooling: Pooling, x: Array, tangent: Array) -> Array:
 def _winner(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, ...]:
     """The last NaN, or else the first of the largest, in whatever order they are compared."""
     (x, i), (y, j) = a, b
-    wins = jnp.where(jnp.isnan(x), ~jnp.isnan(y) | (i > j), (x > y) | ((x == y) & (i < j)))
-    return tuple(jnp.where(wins, first, second) for first, second in zip(a, b, strict=True))
+    # Under a symbolic shape, this must call no jitted function, such as those of jax.numpy.
+    is_larger = lax.select(lax.eq(x, y), lax.lt(i, j), lax.gt(x, y))
+    wins = lax.select(lax.eq(x, x), is_larger, lax.bitwise_or(lax.eq(y, y), lax.gt(i, j)))
+    return lax.select(wins, x, y), lax.select(wins, i, j)

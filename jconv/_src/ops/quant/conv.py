@@ -46,13 +46,15 @@ def _check_values(given: dict[str, Any]) -> None:
             check_fields(name, given[name])
     if isinstance(bias := given.get("bias"), np.ndarray) and bias.dtype.kind in "iu":
         check_int32("bias", bias)
-    zero_point = given.get("out_zero_point", 0)
+    if given.get("out_zero_point") is None:
+        given["out_zero_point"] = 0
+    zero_point = given["out_zero_point"]
     if given.get("out_scale") is not None:
         check_scale("out_scale", given["out_scale"])
         check_zero_point(
             "out_zero_point", zero_point, _out_dtype(given.get("out_dtype"), given["x"])
         )
-    elif np.any(concrete(zero_point)) or given.get("requantize") is not None:
+    elif np.any(concrete("out_zero_point", zero_point)) or given.get("requantize") is not None:
         raise BadValueError(
             "out_zero_point and requantize need out_scale; without it you get raw sums."
         )

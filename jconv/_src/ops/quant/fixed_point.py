@@ -50,7 +50,7 @@ class FixedPoint(NamedTuple):
 
 
 def check_int32(name: str, value: Any) -> None:
-    known = concrete(value)
+    known = concrete(name, value)
     dtype = value.dtype if known is None else known.dtype
     if not jnp.issubdtype(dtype, jnp.integer):
         raise BadTypeError(f"{name} must hold integers, not {dtype}.")

@@ -13,7 +13,6 @@ from jconv._src.ops.layer import Layer
 from jconv._src.ops.quant.arithmetic import saturate
 from jconv._src.ops.quant.roundings import ROUNDINGS
 from jconv._src.ops.quant.sums import can_overflow, estimated_sums, exact_sums
-from jconv._src.primitives.copies import inside_mode
 from jconv._src.primitives.quantized import QuantizedCall, quantized
 
 
@@ -28,12 +27,14 @@ class QuantizedLayer:
 
     def run(self, x: Array, w: Array, *operands: Array) -> Array:
         layer, g, op = self.layer, self.geometry, self.layer.forward_op
-        if layer.adds_borders(op) or can_overflow(layer, w):
+        if layer.adds_borders(op, g):
             return self(x, w, *operands)
-        x = layer.padded(op, g, x)
+        x = layer.padded(op, g, x, zero=operands[0])
         inner = replace(
-            self, layer=replace(layer, mode="zeros"), geometry=inside_mode(g, layer.mode)
+            self, layer=replace(layer, modes=("zeros",)), geometry=layer.border(g).inside
         )
+        if can_overflow(layer, w):
+            return inner(x, w, *operands)
         call = layer.call(op, g, x, w, self.dtype, self.epilogue)
         return quantized(QuantizedCall(**vars(call), definition=inner), x, w, *operands)
 

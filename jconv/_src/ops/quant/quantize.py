@@ -52,7 +52,7 @@ def quantize(
         A `QArray` with the shape of `x`.
     """
     quantized, _ = _quantize(x, scale, zero_point, dtype, axis, symmetric)
-    if (known := concrete(quantized.scale)) is not None and not np.isfinite(known).all():
+    if (known := concrete("scale", quantized.scale)) is not None and not np.isfinite(known).all():
         raise BadValueError("x holds an inf or a NaN, so its range gives no scale. Pass scale.")
     return quantized
 

@@ -22,15 +22,15 @@ def exact_sums(
 ) -> Array:
     """Multiply raw int8 values, then take out the zero points' share. All is exact modulo 2**32.
 
-    `w_zero` is a scalar, or has one entry per output channel.
+    A convolution's padding must be zeros. `w_zero` is a scalar, or is per output channel.
     """
     (x, x_zero), (w, w_zero) = _signed(x, x_zero), _signed(w, w_zero)
     helper = _helper(layer)
     y_channels, x_channels, *_ = layer.weight_shape(w)
-    if not layer.transposed and layer.mode == "zeros":
+    if not layer.transposed:
         # With the zero point as padding, every window has all its taps.
         config = g.shape((0, 0, 0), (0, 0, 0), tuple((*pair, 0) for pair in g.padding))
-        if any(map(any, g.padding)):
+        if any(pair != (0, 0) for pair in g.padding):
             x = fenced(UNKNOWN_TARGET, lambda x: lax.pad(x, x_zero.astype(np.int8), config), x)
         g = g.prepadded(g.padded_size)
 

@@ -1,0 +1,169 @@
+"""Define a primitive, with its rules for all of JAX's transformations and tools."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+from jax._src import checkify, dispatch
+from jax.experimental import jet
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+# The lowering platforms that have rules of their own, and the names that jconv knows them by.
+_PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu", None: "other"}
+
+Primitive = core.Primitive
+is_lowering_an_op = ContextVar("is_lowering_an_op", default=False)
+
+
+class Lowering(NamedTuple):
+    """What JAX knows of a program once it lowers it."""
+
+    platform: str
+    one_device: bool = True
+    exporting: bool = False
+    partitioned: bool = False  # The compiler shares the arrays out among several devices.
+    knows_shards: bool = True  # Whether `on_shards` or shard_map gives a device its share.
+
+
+def define_primitive(
+    name: str,
+    result_type: Callable[..., Any],
+    body: Callable[..., Array],
+    batched: Callable[..., tuple[Array, int]],
+) -> Primitive:
+    """A primitive with one parameter, `call`, that lowers to `body(lowering, call, *arrays)`."""
+    primitive = core.Primitive(name)
+
+    def lower(platform: str, context: Any, *operands: Any, call: Any) -> Any:
+        lowering = lowering_of(platform, context)
+        token = is_lowering_an_op.set(True)
+        try:
+            return lower_as(partial(body, lowering, call), context, *operands)
+        finally:
+            is_lowering_an_op.reset(token)
+
+    dispatch.prim_requires_devices_during_lowering.add(primitive)  # For custom_partitioning.
+    primitive.def_impl(partial(dispatch.apply_primitive, primitive))
+    primitive.def_abstract_eval(result_type)
+    for platform, known_as in _PLATFORMS.items():
+        mlir.register_lowering(primitive, partial(lower, known_as), platform=platform)
+    batching.primitive_batchers[primitive] = _keeping_64_bits(batched)
+    checkify.error_checks[primitive] = partial(checkify.nan_error_check, primitive)
+    return primitive
+
+
+def lower_as(function: Callable[..., Array], context: Any, *operands: Any) -> Any:
+    # The function's loops start from zeros, which vary over no mesh axis: forget those types.
+    invariant = jax.sharding.ManualAxisType()
+    context = context.replace(
+        avals_in=[aval.update(manual_axis_type=invariant) for aval in context.avals_in]
+    )
+    with wide_enough(*context.avals_in, *context.avals_out):
+        return mlir.lower_fun(function, multiple_results=False)(context, *operands)
+
+
+def wide_enough(*types: Any) -> contextlib.AbstractContextManager[Any]:
+    """An op that was traced in `with jax.enable_x64()` is transformed and lowered outside it."""
+    dtypes = [getattr(getattr(kind, "aval", kind), "dtype", None) for kind in types]
+    is_wide = any(str(dtype) in ("float64", "complex128", "int64", "uint64") for dtype in dtypes)
+    return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
+
+
+def _keeping_64_bits(rule: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapped(*args: Any, call: Any) -> Any:
+        with wide_enough(
+            call, *(a for arg in args for a in (arg if isinstance(arg, list | tuple) else [arg]))
+        ):
+            return rule(*args, call=call)
+
+    return wrapped
+
+
+def lowering_of(platform: str, context: Any) -> Lowering:
+    module = context.module_context
+    axes = module.axis_context
+    devices, manual = getattr(axes, "num_devices", None), getattr(axes, "manual_axes", ())
+    mesh_axes = axes.mesh.axis_names if hasattr(axes, "mesh") else ()
+    partitioned = devices is not None and devices > 1
+    has_mesh = partitioned and axes.device_assignment and axes.abstract_mesh is not None
+    return Lowering(
+        platform,
+        one_device=devices == 1,
+        exporting=module.lowering_parameters.for_export,
+        partitioned=partitioned,
+        knows_shards=bool(has_mesh) if partitioned else set(mesh_axes) <= set(manual),
+    )
+
+
+def define_linear(
+    primitive: Primitive,
+    linear: Sequence[bool],
+    bind: Callable[..., Array],
+    adjoint: Callable[..., Array],
+) -> None:
+    """Declare `bind(call, *arrays)` linear in some arrays and flat in the others.
+
+    `adjoint` is the same function with a VJP.
+    """
+
+    def tangent(index: int, tangent: Array, *arrays: Array, call: Any) -> Array:
+        return bind(call, *arrays[:index], tangent, *arrays[index + 1 :])
+
+    def transpose(cotangent: Any, *arrays: Any, call: Any) -> list[Array | None]:
+        (index,) = [i for i, array in enumerate(arrays) if ad.is_undefined_primal(array)]
+
+        def of_one(operand: Array) -> Array:
+            return adjoint(call, *arrays[:index], operand, *arrays[index + 1 :])
+
+        # The forward result is unused, and the jit around every public op drops it.
+        _, pullback = jax.vjp(of_one, ad.instantiate_zeros(ad.Zero(arrays[index].aval)))
+        (gradient,) = pullback(ad.instantiate_zeros(cotangent))
+        return [gradient if i == index else None for i in range(len(arrays))]
+
+    def taylor(arrays: Any, series: Any, *, call: Any) -> Any:
+        if sum(linear) == 2:
+            return jet._bilinear_taylor_rule(primitive, arrays, series, call=call)
+        return bind(call, *arrays), [bind(call, term, *arrays[1:]) for term in series[0]]
+
+    jet.jet_rules[primitive] = taylor
+    ad.defjvp(primitive, *(partial(tangent, i) if flag else None for i, flag in enumerate(linear)))
+    ad.primitive_transposes[primitive] = _keeping_64_bits(transpose)
+
+
+def define_tangent(primitive: Primitive, tangent: Callable[..., Array]) -> None:
+    """`tangent(call, the operand's tangent, the operand)`, for a primitive of one operand."""
+    ad.defjvp(primitive, lambda *arrays, call: tangent(call, *arrays))
+    jet.jet_rules[primitive] = lambda arrays, series, call: (
+        primitive.bind(*arrays, call=call),
+        [tangent(call, term, *arrays) for term in series[0]],
+    )
+
+
+def define_as(primitive: Primitive, jvp: Callable[..., Any], plain: Callable[..., Array]) -> None:
+    """Give a primitive the transpose of `plain(call, *arrays)`, and a JVP.
+
+    `jvp(call, arrays, tangents)` gets None for a tangent that is zero.
+    """
+
+    def forward(arrays: Any, tangents: Any, *, call: Any) -> Any:
+        return jvp(call, arrays, [None if type(t) is ad.Zero else t for t in tangents])
+
+    def transpose(cotangent: Any, *arrays: Any, call: Any) -> list[Array | None]:
+        unknown = {i: a.aval for i, a in enumerate(arrays) if ad.is_undefined_primal(a)}
+
+        def linear(operands: dict[int, Array]) -> Array:
+            return plain(call, *(operands.get(i, array) for i, array in enumerate(arrays)))
+
+        (gradients,) = jax.linear_transpose(linear, unknown)(ad.instantiate_zeros(cotangent))
+        return [gradients.get(i) for i in range(len(arrays))]
+
+    ad.primitive_jvps[primitive] = _keeping_64_bits(forward)
+    jet.jet_rules[primitive] = lambda arrays, series, call: jet.jet(
+        partial(plain, call), arrays, series, factorial_scaled=False
+    )
+    ad.primitive_transposes[primitive] = _keeping_64_bits(transpose)
