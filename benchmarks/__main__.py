@@ -14,6 +14,7 @@ import numpy as np
 
 import jconv
 from benchmarks import jax_ops, peak, report, workloads
+from benchmarks.filters import FILTERS, measure_filter
 from benchmarks.models import measure_network
 from benchmarks.networks import NETWORKS, Network
 from benchmarks.timing import keep_freed_memory, race
@@ -89,7 +90,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write the times to this file")
     args = parser.parse_args()
 
-    rows = workloads.select(args.rows, [*NETWORKS, *workloads.layers()])
+    rows = workloads.select(args.rows, [*NETWORKS, *workloads.layers(), *FILTERS])
     device = jax.devices()[0]
     if device.platform != "cpu" and args.dtype == "float32":
         jax.config.update("jax_default_matmul_precision", "highest")
@@ -105,10 +106,13 @@ def main() -> None:
     results = []
     for number, (row, mode) in enumerate(jobs, 1):
         print(f"[{number}/{len(jobs)}] {row.name}, {mode}", file=sys.stderr, flush=True)
-        if not isinstance(row, Network):
+        if isinstance(row, Workload):
             results.append(measure(row, mode, args.dtype, libraries))
         elif args.dtype == "float32":
-            results.append(measure_network(row, mode, libraries))
+            is_network = isinstance(row, Network)
+            results.append(
+                measure_network(row, mode, libraries) if is_network else measure_filter(row)
+            )
 
     versions = ", ".join(f"{name} {version(name)}" for name in ["jax", *peers])
     print(f"{device.device_kind}, {args.dtype}, batches times {factor}; {versions}.")

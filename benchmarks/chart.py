@@ -20,6 +20,7 @@ def main() -> None:
     results = [
         Result(rows[name], mode, {(library, layout): ms for library, layout, ms in times})
         for name, mode, times in json.loads(args.times.read_text())
+        if name in rows
     ]
     figure, axes = plt.subplots(1, 2, figsize=(10, 7.5), sharey=True, layout="constrained")
     titles = {

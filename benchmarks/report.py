@@ -12,6 +12,7 @@ SUMMARIES = {
     "all float convolutions": ("transposed", "grouped", "dense"),
     "patches and streaming": ("patches", "streaming"),
     "pooling": ("pooling",),
+    "SciPy's filters": ("scipy",),
     "int8": ("int8",),
 }
 
@@ -36,7 +37,8 @@ class Result:
             return [theirs / own for theirs, own in zip(self.of("lax"), ours, strict=False)]
         if against == "own layouts":
             return [min(ours) / max(ours)] if len(ours) > 1 else []
-        return [min(self.of(*PEERS)) / min(ours)] if self.of(*PEERS) else []
+        peers = self.of(*PEERS, "scipy")
+        return [min(peers) / min(ours)] if peers else []
 
 
 def _line(*cells: str) -> str:
@@ -57,7 +59,7 @@ def table(results: list[Result], mode: str) -> str:
         "jconv",
         "lax",
         "PyTorch",
-        "ONNX Runtime",
+        "ONNX Runtime or SciPy",
         "against lax",
         "against peer",
         "GFLOP/s",
@@ -66,7 +68,8 @@ def table(results: list[Result], mode: str) -> str:
     for result in results:
         if result.mode == mode:
             times = [_numbers(result.of(library)) for library in ("jconv", "lax")]
-            times += [_numbers(sorted(result.of(peer))[:1]) for peer in PEERS]
+            peers = result.of("torch"), result.of("onnxruntime", "scipy")
+            times += [_numbers(sorted(peer)[:1]) for peer in peers]
             ratios = [_numbers(result.ratios(against), "x") for against in ("lax", "peer")]
             rates = [
                 _numbers([n / min(result.of("jconv")) / 1e6] if n else [])

@@ -1,6 +1,6 @@
 """Fast convolutions for JAX, with PyTorch's and ONNX's numbers under the same names."""
 
-from jconv import lax, onnx, quant
+from jconv import lax, ndimage, onnx, quant, signal
 from jconv._src import names as _names
 from jconv._src.adapters.models import accelerate, disable, enable
 from jconv._src.core.activations import Clip, LeakyRelu
@@ -46,7 +46,7 @@ from jconv._src.ops.streaming_transposed import (
     causal_conv_transpose1d_update,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Clip",
@@ -87,11 +87,13 @@ __all__ = [
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "ndimage",
     "onnx",
     "options",
     "pad",
     "pad_grad",
     "quant",
+    "signal",
     "unfold",
 ]
 

@@ -44,8 +44,8 @@ def translate(
     """
     if not {lhs.dtype.name, result.dtype.name} <= set(_DTYPES):
         return f"it is in {result.dtype}"
-    if not 3 <= lhs.ndim <= 5:
-        return f"it has {lhs.ndim - 2} spatial axes"
+    if lhs.ndim < 3:
+        return "it has no spatial axis"
     if 0 in (*lhs.shape, *rhs.shape, *result.shape):
         return "an array is empty"
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]

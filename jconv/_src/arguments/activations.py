@@ -1,6 +1,8 @@
 """Check an activation, and keep the caller's own function outside jconv's `jit`."""
 
 from dataclasses import dataclass, field
+from functools import partial
+from math import ceil, floor, inf
 from typing import Any
 
 import jax
@@ -35,12 +37,33 @@ def read_activation(activation: Activation, dtype: np.dtype) -> Any:
             f"activation={activation!r} is unknown. Use one of {', '.join(map(repr, NAMED))}, "
             "jconv.Clip, jconv.LeakyRelu or a function."
         )
+    if jnp.issubdtype(dtype, jnp.integer):
+        return _for_integers(function, dtype)
     ordered = function in (jax.nn.relu, jax.nn.relu6) or isinstance(function, Clip | LeakyRelu)
     if ordered and jnp.issubdtype(dtype, jnp.complexfloating):
         raise BadTypeError(
             f"activation={activation!r} compares values, but {dtype} has no order. Pass a function."
         )
     return next((name for name, known in NAMED.items() if known is function), function)
+
+
+def _for_integers(function: Any, dtype: np.dtype) -> Function:
+    """A clamp that never passes through floats."""
+    clip = (
+        Clip(0, inf)
+        if function is jax.nn.relu
+        else Clip(0, 6)
+        if function is jax.nn.relu6
+        else function
+    )
+    if not isinstance(clip, Clip):
+        raise BadTypeError(
+            "integer sums take only the activations 'relu', 'relu6' and jconv.Clip. For another, "
+            "pass a float out_dtype."
+        )
+    limits = np.iinfo(dtype)
+    low, high = (min(max(bound, limits.min), limits.max) for bound in (clip.low, clip.high))
+    return partial(jnp.clip, min=dtype.type(ceil(low)), max=dtype.type(floor(high)))
 
 
 @jax.tree_util.register_dataclass

@@ -57,10 +57,10 @@ def weight_array(weight: Any) -> Array:
 
 def read_weight(weight: Any, layout: str) -> Array:
     weight = weight_array(weight)
-    if not 3 <= weight.ndim <= 5 or 0 in weight.shape:
+    if weight.ndim < 3 or 0 in weight.shape:
         raise BadValueError(
-            f"weight has shape {weight.shape}, but it needs two channel axes and 1 to 3 kernel "
-            f"axes, none of them empty, in the order {layout!r}."
+            f"weight has shape {weight.shape}, but it needs two channel axes and at least one "
+            f"kernel axis, none of them empty, in the order {layout!r}."
         )
     return weight
 
@@ -134,11 +134,10 @@ def result_dtype(out_dtype: Any, **arrays: Any) -> tuple[np.dtype, np.dtype]:
     given = {name: as_array(name, array) for name, array in arrays.items() if name not in absent}
     promoted = np.dtype(jnp.result_type(*given.values()))
     if not jnp.issubdtype(promoted, jnp.inexact):
-        dtypes = " and ".join(f"{name} is {array.dtype}" for name, array in given.items())
-        raise BadTypeError(
-            f"{dtypes}, but this op takes floats or complex numbers. Convert with "
-            ".astype('float32'), or use jconv.quant for exact integer sums."
-        )
+        wanted = None if out_dtype is None else read_dtype("out_dtype", out_dtype)
+        if not has_qarray and (wanted is None or jnp.issubdtype(wanted, jnp.integer)):
+            return _integer_dtypes(promoted, wanted)
+        promoted = np.dtype(np.float32) if wanted is None else common_dtype(wanted, np.float32)
     result = promoted if out_dtype is None else read_dtype("out_dtype", out_dtype)
     kind = jnp.complexfloating if jnp.issubdtype(promoted, jnp.complexfloating) else jnp.inexact
     if not jnp.issubdtype(result, kind):
@@ -147,6 +146,12 @@ def result_dtype(out_dtype: Any, **arrays: Any) -> tuple[np.dtype, np.dtype]:
         promoted = common_dtype(promoted, result)
     # A dequantized weight is float32, and rounding it to the data's dtype would lose accuracy.
     return common_dtype(promoted, np.float32) if has_qarray else promoted, result
+
+
+def _integer_dtypes(promoted: np.dtype, wanted: np.dtype | None) -> tuple[np.dtype, np.dtype]:
+    size = max(4, promoted.itemsize, 0 if wanted is None else wanted.itemsize)
+    wide = np.dtype(f"{'u' if jnp.issubdtype(promoted, jnp.unsignedinteger) else 'i'}{size}")
+    return wide, wide if wanted is None else wanted
 
 
 def read_precision(precision: Any) -> Precision:

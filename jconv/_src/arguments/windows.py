@@ -181,10 +181,10 @@ def _stamp(
     pairs = read_padding(padding, rank)
     extra = per_axis("output_padding", output_padding, rank, minimum=0)
     if isinstance(pairs, str):
-        if pairs not in ("valid", "full") and (any(extra) or output_size is not None):
+        if pairs != "valid" and (any(extra) or output_size is not None):
             raise BadValueError(
-                f"padding={padding!r} fixes the output size at input size times stride, so it "
-                "takes neither output_padding nor output_size. Drop them, or pad by numbers."
+                f"padding={padding!r} fixes the output size, so it takes neither output_padding "
+                "nor output_size. Drop them, or pad by numbers."
             )
         pairs = tuple(map(named_cropping, [pairs] * rank, g.window, g.stride))
     full = map(covered_size, grid, g.window, g.stride)

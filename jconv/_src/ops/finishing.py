@@ -1,4 +1,4 @@
-"""The dtypes of a float convolution, and the bias and activation that follow its sums."""
+"""The dtypes of a convolution, and the bias and activation that follow its sums."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +25,10 @@ class Finishing:
         self.operand_dtype, self.dtype = result_dtype(out_dtype, x=x, weight=weight, bias=bias)
         self.bias, self.weight = bias, weight
         self.activation = read_activation(activation, self.operand_dtype)
-        self.sum_dtype = accumulation_dtype(common_dtype(self.operand_dtype, self.dtype))
+        self.is_integer = jnp.issubdtype(self.dtype, jnp.integer)
+        self.sum_dtype = self.operand_dtype
+        if not self.is_integer:
+            self.sum_dtype = accumulation_dtype(common_dtype(self.operand_dtype, self.dtype))
 
     def sums(self, layer: Layer, g: Geometry, x: Array, w: Array) -> Array:
         """The layer's sums, unrounded."""
@@ -55,7 +58,7 @@ class Finishing:
         restore_batch: Callable[[Array], Array] = lambda y: y,
     ) -> Any:
         """`finish` of `sums`, with as much as possible in one primitive."""
-        if layer.adds_borders(layer.forward_op, g):
+        if self.is_integer or layer.adds_borders(layer.forward_op, g):
             return self.finish(g, self.sums(layer, g, x, w), restore_batch)
         x, w, *extras = self._operands(layer, x, w)
         dequantizes = bool(extras)

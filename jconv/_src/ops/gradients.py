@@ -318,8 +318,8 @@ def _weight_gradient(
 
 def _batched(name: str, value: Any, ndim: int | None = None) -> Array:
     data = as_array(name, value)
-    if not 3 <= data.ndim <= 5 or ndim not in (None, data.ndim):
-        spatial = "1 to 3" if ndim is None else ndim - 2
+    if data.ndim < 3 or ndim not in (None, data.ndim):
+        spatial = "1 or more" if ndim is None else ndim - 2
         raise BadValueError(
             f"{name} has shape {data.shape}, but it needs exactly one batch axis, a channel axis "
             f"and {spatial} spatial axes. Use jax.vjp for other batch axes."

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jconv._src.arguments.windows import read_flag, read_name
-from jconv._src.errors import names_errors
+from jconv._src.errors import BadValueError, names_errors
 from jconv._src.options import current, scope_name
 from jconv._src.planning.algorithms import by_name
 
@@ -29,7 +29,7 @@ def options(*, algorithm: Any = ..., native: Any = ...) -> AbstractContextManage
 
     Args:
         algorithm: The name of an algorithm to use wherever it does not decline, or None for the
-            automatic choice. A call's own `algorithm` wins.
+            automatic choice. A call's own `algorithm` wins. "fft" is refused.
         native: False keeps to XLA's own operations. The environment variable `JCONV_NATIVE`, 0 or
             1, sets the default.
     """
@@ -37,6 +37,10 @@ def options(*, algorithm: Any = ..., native: Any = ...) -> AbstractContextManage
     if algorithm is not ...:
         changes["algorithm"] = (
             None if algorithm is None else read_name("algorithm", algorithm, list(by_name()))
+        )
+    if changes.get("algorithm") == "fft":
+        raise BadValueError(
+            "algorithm='fft' spreads rounding errors and NaNs, so name it in each call."
         )
     if native is not ...:
         changes["native"] = read_flag("native", native)

@@ -3,10 +3,10 @@
 from functools import cache
 
 from jconv._src.backends.native.runtime import handler
-from jconv._src.backends.xla import direct, lax_conv, matmul
+from jconv._src.backends.xla import direct, fft, lax_conv, matmul
 from jconv._src.core.plan import Algorithm
 
-XLA: list[Algorithm] = [lax_conv, matmul, direct]
+XLA: list[Algorithm] = [lax_conv, matmul, direct, fft]
 
 
 @cache

@@ -6,14 +6,17 @@ from dataclasses import replace
 from math import inf, prod
 
 from jconv._src.backends.native.limits import why_not_native
+from jconv._src.backends.xla import fft
 from jconv._src.backends.xla import pooling as xla_pooling
 from jconv._src.core.plan import Algorithm, Plan
 from jconv._src.core.pooling import PoolProblem
-from jconv._src.core.problem import Problem
+from jconv._src.core.problem import Problem, nominal
 from jconv._src.core.target import Target
 from jconv._src.errors import BadValueError
 from jconv._src.options import Options
 from jconv._src.planning.algorithms import XLA, by_name, native
+
+FAR_FASTER = 4
 
 
 def choose(p: Problem, target: Target, demanded: str | None, options: Options) -> Plan:
@@ -27,9 +30,15 @@ def choose(p: Problem, target: Target, demanded: str | None, options: Options) -
             f"algorithm={name!r} cannot run this case: {plan}. Leave algorithm=None to choose."
         )
     best = _automatic(p, target)
-    return (
-        best if plan is None else replace(best, reason=f"{best.reason}; {name!r} declines: {plan}")
-    )
+    notes = [best.reason, plan and f"{name!r} declines: {plan}", _fft_advice(p)]
+    return replace(best, reason="; ".join(filter(None, notes)))
+
+
+def _fft_advice(p: Problem) -> str | None:
+    if p.is_integer or p.is_empty or p.geometry.is_symbolic:
+        return None
+    gain = fft.speedup(p.geometry, nominal(p.batch), p.x_channels, p.y_channels)
+    return f"algorithm='fft' would be about {gain:.0f}x as fast" if gain >= FAR_FASTER else None
 
 
 def choose_pooling(p: PoolProblem, target: Target, options: Options) -> Plan:

@@ -1,7 +1,7 @@
 """The way into the native back end: from an algorithm's forms to a plan."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -11,6 +11,7 @@ from jax import Array
 from jconv._src.backends.native.codegen.vectors import Simd
 from jconv._src.backends.native.limits import why_not_native
 from jconv._src.backends.native.packing import channels_per_lane, integer_operands
+from jconv._src.backends.native.peeling import Peeled, peeled
 from jconv._src.backends.native.runtime.program import Program
 from jconv._src.backends.native.schedules.form import SUMMED, Form
 from jconv._src.backends.native.schedules.forward import ForwardSchedule
@@ -56,6 +57,11 @@ def native_plan(
         return reason
     if p.is_empty:
         return Plan(name, "xla", Zeros(), cost=0)
+    if p.geometry.rank > 3:
+        part = native_plan(name, peeled(p), target, forms)
+        if isinstance(part, str):
+            return part
+        return replace(part, recipe=Peeled(part.recipe), cost=part.cost * p.geometry.kernel[0])
     assert isinstance(target.native, Cpu)
     pack = channels_per_lane(p, target.native) if packs and p.is_integer else 1
     schedule = _cheapest(p, target.native, forms, pack)

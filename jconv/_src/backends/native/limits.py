@@ -21,6 +21,8 @@ def why_not_native(p: Problem, target: Target) -> str | None:
                 return f"there is no native kernel for {dtype}"
     if is_symbolic(p.batch) or g.is_symbolic:
         return "a size is symbolic"
+    if g.rank > 3 and (p.is_integer or p.epilogue.dequantizes):
+        return "there is no 8-bit kernel of over three axes"
     if g.taps > MAX_TAPS:
         return f"the kernel has over {MAX_TAPS} taps"
     if p.op == "data_grad" and prod(map(min, g.stride, g.size)) > MAX_PHASES:

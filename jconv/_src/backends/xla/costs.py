@@ -44,8 +44,10 @@ def _is_slow_on_a_cpu(p: Problem) -> bool:
 
 
 def _is_slow_on_a_gpu(p: Problem) -> bool:
-    """As JAX's issue tracker reports."""
+    """As JAX's issue tracker reports. cuDNN has no convolution of over three axes."""
     g = p.geometry
+    if g.rank > 3:
+        return True
     if g.groups > 1 and p.x_channels == p.y_channels == 1:
         return p.op != "conv" or max(g.dilation) > 1
     thin = p.x_channels < 8 and (g.rank == 3 or g.taps <= prod(g.stride))

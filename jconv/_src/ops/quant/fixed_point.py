@@ -63,7 +63,11 @@ def check_fields(name: str, fixed_point: Any) -> None:
         raise BadTypeError(f"{name} must be a FixedPoint, not {type(fixed_point).__name__}.")
     for field, value in fixed_point._asdict().items():
         check_int32(f"{name}.{field}", value)
-        if field != "multiplier" and (known := concrete(value)) is not None and (known < 0).any():
+        if (
+            field != "multiplier"
+            and (known := concrete(field, value)) is not None
+            and (known < 0).any()
+        ):
             raise BadValueError(f"{name}.{field} must not be negative, but it is {known}.")
 
 
