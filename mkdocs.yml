@@ -2,12 +2,15 @@ site_name: jconv
 theme: readthedocs
 nav:
   - index.md
+  - adapters.md
   - convolution.md
+  - pooling.md
   - patches.md
   - streaming.md
   - quantization.md
-  - adapters.md
+  - scipy.md
   - porting.md
+  - jax.md
   - algorithms.md
   - benchmarks.md
   - reference.md

@@ -38,7 +38,7 @@ FILTERS = [
 def measure_filter(row: Filter) -> report.Result:
     arrays = [np.random.default_rng(0).standard_normal(shape, np.float32) for shape in row.shapes]
     ours, theirs = (partial(attrgetter(row.function)(m), **row.options) for m in (jconv, scipy))
-    runs = {
+    runs: dict[tuple[str, str], Any] = {
         ("jconv", "first"): jax_ops.compiled(ours, arrays),
         ("scipy", "first"): partial(theirs, *arrays),
     }

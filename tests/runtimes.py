@@ -25,7 +25,9 @@ def run_onnx(operator, *inputs, out_dtype=None, **attributes):
     return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)[0]
 
 
-def run_litert_conv(x, weight, bias, out_shape, out_scale, out_zero_point, stride, activation):
+def run_litert_conv(
+    x, weight, bias, out_shape, out_scale, out_zero_point, stride, activation, kernels="BUILTIN_REF"
+):
     """CONV_2D with SAME padding, on channels-last QArrays and an "OKI" weight."""
     litert = pytest.importorskip("ai_edge_litert.interpreter")
     import flatbuffers
@@ -81,7 +83,7 @@ def run_litert_conv(x, weight, bias, out_shape, out_scale, out_zero_point, strid
     builder.Finish(model.Pack(builder), b"TFL3")
     interpreter = litert.Interpreter(
         model_content=bytes(builder.Output()),
-        experimental_op_resolver_type=litert.OpResolverType.BUILTIN_REF,
+        experimental_op_resolver_type=getattr(litert.OpResolverType, kernels),
     )
     interpreter.allocate_tensors()
     interpreter.set_tensor(0, np.asarray(x.values))

@@ -105,6 +105,7 @@ def test_a_fused_layer_is_one_call(arrays):
         (lambda y, x, b: y.reshape(2, 4, 30) + b.reshape(1, 4, 1), None),
         (lambda y, x, b: y.reshape(-1) + x.reshape(-1), "residual"),
         (lambda y, x, b: jnp.where(x > 0, y, 0), "mask"),
+        (lambda y, x, b: jnp.where(y > b, y, b), "mask"),
         (lambda y, x, b: lax.stop_gradient(y + b) * y, None),
         (lambda y, x, b: (y + b).astype(np.int32) + y, None),
     ],
@@ -116,6 +117,8 @@ def test_only_what_is_safe_is_fused(arrays, tail, fused):
     (reason,) = reasons(layer, *arrays)
     assert reason == f"fused {fused}" if fused else "fused" not in reason
     check(layer, *arrays)
+    with jconv.options(native=False):
+        assert_close(jconv.accelerate(layer)(*arrays), layer(*arrays))
 
 
 def test_two_branches_and_a_call_by_hand(arrays):
@@ -248,7 +251,11 @@ def test_other_arguments_and_results_pass_through(arrays):
         assert result["name"] == "a" and result["repeats"] is repeats and result["nothing"] is None
     assert list(map(repr, traces)) == ["1", "2", "True"] and model.__doc__ == "Two layers."
     assert_close(result["y"], jnp.sin(conv(*arrays)))
-    assert model(*arrays, 0, activation=None, name={"unhashable"})["name"] == {"unhashable"}
+    names = set()
+    for name in "aab":
+        names.add(name)
+        assert model(*arrays, np.int64(0), activation=None, name=names)["name"] == names
+    assert len(traces) == 5
     with pytest.raises(TypeError, match=r"jconv\.accelerate: fn must be a function"):
         jconv.accelerate(3)
 

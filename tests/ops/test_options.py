@@ -86,8 +86,8 @@ def test_adapters_follow():
 
 
 def test_bad_options():
-    with pytest.raises(ValueError, match=r"^jconv.options: algorithm='fft' is unknown"):
-        jconv.options(algorithm="fft")
+    with pytest.raises(ValueError, match=r"^jconv.options: algorithm='fast' is unknown"):
+        jconv.options(algorithm="fast")
     with pytest.raises(TypeError, match=r"^jconv.options: native must be True or False"):
         jconv.options(native="no")
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import scipy
 from cases import assert_close, normal
 from flax import linen
 from runtimes import run_onnx
@@ -18,7 +19,7 @@ SECTIONS = dict(re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", PAGE, re.M | re.S))
 ROWS = [
     (framework, *cells)
     for framework, text in SECTIONS.items()
-    if framework != "Glow"
+    if framework not in ("Borders", "Glow")
     for cells in re.findall(r"^\| `(.*?)` \| `(.*?)` \| `?(.*?)`? ?\|$", text, re.M)
 ]
 
@@ -32,7 +33,7 @@ def flax_names(arrays):
     def apply(layer, x, w, b):
         return layer.apply({"params": {"kernel": w, "bias": b}}, x)
 
-    return {"flax": apply, "nn": linen, **arrays}
+    return {"flax": apply, "nn": linen, "lax": jax.lax, **arrays}
 
 
 def equinox_names(arrays):
@@ -67,6 +68,8 @@ NAMES = {
     "Flax": flax_names,
     "Equinox": equinox_names,
     "Keras": keras_names,
+    "SciPy": lambda arrays: {"scipy": scipy, **arrays},
+    "NumPy": lambda arrays: {"np": np, **arrays},
 }
 
 
@@ -79,6 +82,7 @@ def test_no_row_is_missed():
 )
 def test_row(rng, framework, theirs, ours, shape):
     shapes = {"x": (2, 4, 7, 8), "xl": (2, 7, 8, 4), "s": (2, 4, 8), "sl": (2, 8, 4), "b": (6,)}
+    shapes |= {"v": (9,), "m": (7, 8)}
     arrays = {
         name: normal(rng, *size) for name, size in {**shapes, "w": eval(shape or "(1,)")}.items()
     }
@@ -88,3 +92,35 @@ def test_row(rng, framework, theirs, ours, shape):
         eval(ours, {"jconv": jconv, "last": {"channels_last": True}, **arrays}),
         np.asarray(expected),
     )
+
+
+def slid(filter_with):
+    """Kernels that shift by two cells, one each way, show both borders."""
+    return [*filter_with(np.eye(5)[0])[:2], 1, 2, 3, 4, *filter_with(np.eye(5)[4])[2:]]
+
+
+DIGITS = np.float32([1, 2, 3, 4])
+PADDED_BY = {
+    "jconv": lambda mode: jconv.pad(DIGITS[None], (2, 2), mode),
+    "PyTorch": lambda mode: (names := pytorch_names({"x": DIGITS[None]}))["F"].pad(
+        names["x"], (2, 2), mode
+    ),
+    "ONNX": lambda mode: run_onnx("Pad", DIGITS, [2, 2], mode=mode),
+    "NumPy": lambda mode: np.pad(DIGITS, 2, mode),
+    "ndimage": lambda mode: slid(lambda w: scipy.ndimage.correlate(DIGITS, w, mode=mode)),
+    "convolve2d": lambda mode: slid(
+        lambda w: scipy.signal.correlate2d([DIGITS], [w], "same", mode)[0]
+    ),
+}
+
+
+@pytest.mark.parametrize("library", PADDED_BY)
+def test_the_table_of_borders(library):
+    rows = [
+        line.strip("| ").split(" | ") for line in SECTIONS["Borders"].splitlines() if "**" in line
+    ]
+    assert len(rows) == 5
+    for digits, *names in rows:
+        if (mode := dict(zip(PADDED_BY, names, strict=True))[library]) != "-":
+            expected = list(map(int, re.findall(r"\d", digits)))
+            assert np.ravel(np.asarray(PADDED_BY[library](mode)).tolist()).tolist() == expected

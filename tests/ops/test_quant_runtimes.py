@@ -65,3 +65,21 @@ def test_litert_reference_kernels(rng, stride, activation):
     assert_array_equal(
         y.values, run_litert_conv(x, weight, bias, y.shape, 0.07, 3, stride, activation)
     )
+
+
+def test_litert_by_default_rounds_as_onnx_runtime_does(rng):
+    x = QArray(integers(rng, (4, 20, 20, 4), np.int8), 0.05, -7)
+    weight = QArray(integers(rng, (32, 1, 1, 4), np.int8), rng.uniform(0.001, 0.01, 32), axis=0)
+    bias = rng.integers(-500, 500, 32, np.int32)
+    expected = run_litert_conv(x, weight, bias, (4, 20, 20, 32), 0.05, 3, 1, None, "AUTO")
+    options = {
+        "out_scale": 0.05,
+        "out_zero_point": 3,
+        "channels_last": True,
+        "weight_layout": "OKI",
+    }
+    onnx, tflite = (
+        quant.conv(x, weight, bias, rounding=r, **options).values for r in ("onnx", "tflite")
+    )
+    assert_array_equal(onnx, expected)
+    assert np.abs(np.int32(tflite) - expected).max() == 1

@@ -1,6 +1,8 @@
 """Run code that was written for lax through jconv: one function, or the whole process."""
 
+import contextlib
 import functools
+import pickle
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -46,12 +48,12 @@ def _split(tree: Any) -> tuple[_Rest, dict[int, Any]]:
 
 
 def _key(leaf: Any) -> Any:
-    """1, 1.0 and True differ. What has no hash may have been changed, and so equals nothing."""
-    try:
-        hash(leaf)
-    except TypeError:
-        return object()
-    return type(leaf), leaf
+    """1, 1.0 and True differ. What has no hash may be changed, and so is known by its contents."""
+    with contextlib.suppress(TypeError):
+        return type(leaf), hash(leaf), leaf
+    with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
+        return pickle.dumps(leaf)
+    return object()
 
 
 @names_errors

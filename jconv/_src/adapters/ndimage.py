@@ -183,9 +183,9 @@ def gaussian_filter(
         An array with the shape and dtype of `input`.
     """
     count = len(_read_axes(frozen("axes", axes), shape_of("input", input)))
-    given = list(sigma) if isinstance(sigma, list | tuple) else [sigma]
+    given: list[Any] = list(sigma) if isinstance(sigma, list | tuple) else [sigma]
     if len(given) == 1 and len(shape_of("sigma", given[0])) == 1:
-        given = list(given[0] if compat.is_traced(given[0]) else np.asarray(given[0]))
+        given = list(given[0] if compat.is_traced(given[0]) else np.asarray(given[0]).tolist())
     sigmas = one_per_axis("sigma", tuple(given), count, "Give one number, or one per axis.")
     radii = one_per_axis("radius", frozen("radius", radius), count, "Give one, or one per axis.")
     radii = tuple(

@@ -25,6 +25,7 @@ from jconv._src.errors import MAX_SIZE, BadShapeError, BadTypeError, BadValueErr
 
 Int = int | np.integer
 PerAxis = Int | Sequence[Int] | np.ndarray | Array
+Mode = str | Sequence[str]
 Padding = str | PerAxis | Sequence[Sequence[Int]]
 # Makes the Geometry of an op from the spatial size of its input and that of its kernel.
 Placement = Callable[[Ints, Ints], Geometry]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import config, core
 from jax._src import linear_util as lu
 from jax.extend.core import ClosedJaxpr
@@ -78,11 +79,16 @@ def rewritten(function: Callable[..., Any], rewrite: Rewrite, *args: Any) -> Any
 
 
 def arrays_among(leaves: Sequence[Any]) -> dict[int, Any]:
-    """By their index."""
+    """By their index. A NumPy integer is no array: it mostly is a size or a count."""
     return {
         i: leaf
         for i, leaf in enumerate(leaves)
-        if isinstance(leaf, jax.Array) or (hasattr(leaf, "shape") and core.valid_jaxtype(leaf))
+        if isinstance(leaf, jax.Array)
+        or (
+            hasattr(leaf, "shape")
+            and not isinstance(leaf, np.integer | np.bool_)
+            and core.valid_jaxtype(leaf)
+        )
     }
 
 

@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir
 _PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu", None: "other"}
 
 Primitive = core.Primitive
+_jet_rules: dict[Any, Any] = jet.jet_rules
 is_lowering_an_op = ContextVar("is_lowering_an_op", default=False)
 
 
@@ -130,7 +131,7 @@ def define_linear(
             return jet._bilinear_taylor_rule(primitive, arrays, series, call=call)
         return bind(call, *arrays), [bind(call, term, *arrays[1:]) for term in series[0]]
 
-    jet.jet_rules[primitive] = taylor
+    _jet_rules[primitive] = taylor
     ad.defjvp(primitive, *(partial(tangent, i) if flag else None for i, flag in enumerate(linear)))
     ad.primitive_transposes[primitive] = _keeping_64_bits(transpose)
 
@@ -138,7 +139,7 @@ def define_linear(
 def define_tangent(primitive: Primitive, tangent: Callable[..., Array]) -> None:
     """`tangent(call, the operand's tangent, the operand)`, for a primitive of one operand."""
     ad.defjvp(primitive, lambda *arrays, call: tangent(call, *arrays))
-    jet.jet_rules[primitive] = lambda arrays, series, call: (
+    _jet_rules[primitive] = lambda arrays, series, call: (
         primitive.bind(*arrays, call=call),
         [tangent(call, term, *arrays) for term in series[0]],
     )
@@ -163,7 +164,7 @@ def define_as(primitive: Primitive, jvp: Callable[..., Any], plain: Callable[...
         return [gradients.get(i) for i in range(len(arrays))]
 
     ad.primitive_jvps[primitive] = _keeping_64_bits(forward)
-    jet.jet_rules[primitive] = lambda arrays, series, call: jet.jet(
+    _jet_rules[primitive] = lambda arrays, series, call: jet.jet(
         partial(plain, call), arrays, series, factorial_scaled=False
     )
     ad.primitive_transposes[primitive] = _keeping_64_bits(transpose)

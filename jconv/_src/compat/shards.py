@@ -62,12 +62,13 @@ def on_shards(
         sharded.ArrayMapping(*(of_axis(own.get(axis), size) for axis, size in enumerate(shape)))
         for own, shape in zip(factors, shapes, strict=True)
     )
+    options: dict[str, Any] = stated
     rule = sharded.SdyShardingRule(
         tuple(inputs),
         (output,),
         reduction_factors=summed,
         need_replication_factors=tuple(whole),
-        **stated,
+        **options,
     )
     partitioned = sharded.custom_partitioning(lambda *arrays: function(*arrays))
     partitioned.def_partition(

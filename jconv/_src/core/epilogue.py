@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jconv._src.core.activations import NAMED, Clip, LeakyRelu
@@ -83,7 +84,8 @@ class Epilogue:
 
 
 def operate(op: Any, *values: Array) -> Array:
-    return (OPERATIONS.get(op) or NAMED.get(op, op))(*values)
+    operands = jnp.broadcast_arrays(*values) if op == "select_n" else values
+    return (OPERATIONS.get(op) or NAMED.get(op, op))(*operands)
 
 
 NO_EPILOGUE = Epilogue()

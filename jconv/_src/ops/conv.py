@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jconv._src.arguments.entry import public_op, shape_of
 from jconv._src.arguments.qarray import QArray
-from jconv._src.arguments.windows import Int, Padding, PerAxis, Placement, sliding, stamping
+from jconv._src.arguments.windows import Int, Mode, Padding, PerAxis, Placement, sliding, stamping
 from jconv._src.core.activations import Activation
 from jconv._src.errors import BadValueError, names_errors
 from jconv._src.ops.finishing import Finishing
@@ -29,7 +29,7 @@ def conv(
     dilation: PerAxis = 1,
     groups: Int = 1,
     *,
-    padding_mode: str = "zeros",
+    padding_mode: Mode = "zeros",
     activation: Activation = None,
     channels_last: bool = False,
     weight_layout: str = "OIK",
@@ -50,10 +50,10 @@ def conv(
         bias: `(C_out,)` or `(C_out, 1, ...)`.
         stride: The step between windows; an int, or one per axis.
         padding: An int, one int or `(before, after)` pair per axis (negative crops), "valid",
-            "same", "same_upper", "same_lower" or "causal".
+            "same", "same_upper", "same_lower", "causal" or "full".
         dilation: The step between taps; an int, or one per axis.
         groups: The number of independent blocks of channels.
-        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        padding_mode: "zeros", "reflect", "symmetric", "replicate" or "circular"; or one per axis.
         activation: A name, `Clip`, `LeakyRelu` or any function, applied after the bias.
         channels_last: Whether `x` and the result are `(..., *spatial, C)`.
         weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
@@ -83,7 +83,7 @@ def conv_transpose(
     dilation: PerAxis = 1,
     *,
     output_size: PerAxis | None = None,
-    padding_mode: str = "zeros",
+    padding_mode: Mode = "zeros",
     activation: Activation = None,
     channels_last: bool = False,
     weight_layout: str = "IOK",
@@ -103,7 +103,7 @@ def conv_transpose(
         weight: `(C, C_out // groups, *kernel)`, or as `weight_layout` says.
         bias: `(C_out,)` or `(C_out, 1, ...)`.
         stride: The step between stamps; an int, or one per axis.
-        padding: What is cropped from the output. A name other than "valid" makes the output
+        padding: What is cropped from the output. "causal" and the "same" names make the output
             `stride` times as long as the input.
         output_padding: Cells added at the end of each axis; below `max(stride, dilation)`.
         groups: The number of independent blocks of channels.

@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jconv._src.backends.native.codegen.ir import Function
 from jconv._src.core.activations import NAMED
 from jconv._src.core.epilogue import CONSTANT, PER_CELL, PER_CHANNEL, Epilogue, Step, operate
 
@@ -51,7 +51,8 @@ def _activation(steps: Sequence[Step], numbers: list[int]) -> str | None:
         for number in numbers:
             values[number] = operate(steps[number].op, *(values[n] for n in steps[number].inputs))
         y = values[numbers[-1]]
-        known: dict[str, Function] = NAMED | {
+        known: dict[str, Any] = {
+            **NAMED,
             "gelu": jax.nn.gelu,
             "hard_swish": jax.nn.hard_swish,
             "hard_sigmoid": jax.nn.hard_sigmoid,

@@ -21,6 +21,7 @@ from jconv._src.arguments.operands import (
 from jconv._src.arguments.qarray import QArray
 from jconv._src.arguments.windows import (
     Int,
+    Mode,
     Padding,
     PerAxis,
     Placement,
@@ -45,7 +46,7 @@ def conv_grad_input(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     groups: Int = 1,
-    padding_mode: str = "zeros",
+    padding_mode: Mode = "zeros",
     channels_last: bool = False,
     weight_layout: str = "OIK",
     precision: PrecisionLike = None,
@@ -65,10 +66,10 @@ def conv_grad_input(
         input_size: The spatial size of `x` in the forward call.
         stride: The step between windows; an int, or one per axis.
         padding: An int, one int or `(before, after)` pair per axis (negative crops), "valid",
-            "same", "same_upper", "same_lower" or "causal".
+            "same", "same_upper", "same_lower", "causal" or "full".
         dilation: The step between taps; an int, or one per axis.
         groups: The number of independent blocks of channels.
-        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        padding_mode: "zeros", "reflect", "symmetric", "replicate" or "circular"; or one per axis.
         channels_last: Whether the channel axis of the data and of the result comes last.
         weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
         precision: As in `jax.lax`. "highest" also rules out Winograd's algorithm.
@@ -95,7 +96,7 @@ def conv_grad_weight(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     groups: Int = 1,
-    padding_mode: str = "zeros",
+    padding_mode: Mode = "zeros",
     channels_last: bool = False,
     weight_layout: str = "OIK",
     precision: PrecisionLike = None,
@@ -115,10 +116,10 @@ def conv_grad_weight(
         kernel_size: The number of taps; an int, or one per axis.
         stride: The step between windows; an int, or one per axis.
         padding: An int, one int or `(before, after)` pair per axis (negative crops), "valid",
-            "same", "same_upper", "same_lower" or "causal".
+            "same", "same_upper", "same_lower", "causal" or "full".
         dilation: The step between taps; an int, or one per axis.
         groups: The number of independent blocks of channels.
-        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        padding_mode: "zeros", "reflect", "symmetric", "replicate" or "circular"; or one per axis.
         channels_last: Whether the channel axis of the data and of the result comes last.
         weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
         precision: As in `jax.lax`. "highest" also rules out Winograd's algorithm.
@@ -147,7 +148,7 @@ def conv_transpose_grad_input(
     output_size: PerAxis | None = None,
     dilation: PerAxis = 1,
     groups: Int = 1,
-    padding_mode: str = "zeros",
+    padding_mode: Mode = "zeros",
     channels_last: bool = False,
     weight_layout: str = "IOK",
     precision: PrecisionLike = None,
@@ -171,7 +172,7 @@ def conv_transpose_grad_input(
         output_size: The forward call's `output_size`.
         dilation: The step between taps; an int, or one per axis.
         groups: The number of independent blocks of channels.
-        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        padding_mode: "zeros", "reflect", "symmetric", "replicate" or "circular"; or one per axis.
         channels_last: Whether the channel axis of the data and of the result comes last.
         weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
         precision: As in `jax.lax`. "highest" also rules out Winograd's algorithm.
@@ -207,7 +208,7 @@ def conv_transpose_grad_weight(
     output_size: PerAxis | None = None,
     dilation: PerAxis = 1,
     groups: Int = 1,
-    padding_mode: str = "zeros",
+    padding_mode: Mode = "zeros",
     channels_last: bool = False,
     weight_layout: str = "IOK",
     precision: PrecisionLike = None,
@@ -231,7 +232,7 @@ def conv_transpose_grad_weight(
         output_size: The forward call's `output_size`.
         dilation: The step between taps; an int, or one per axis.
         groups: The number of independent blocks of channels.
-        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        padding_mode: "zeros", "reflect", "symmetric", "replicate" or "circular"; or one per axis.
         channels_last: Whether the channel axis of the data and of the result comes last.
         weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
         precision: As in `jax.lax`. "highest" also rules out Winograd's algorithm.

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jconv._src.arguments.entry import X64_ADVICE, concrete, public_op
 from jconv._src.arguments.operands import as_array, flatten_batch, spatial_size
 from jconv._src.arguments.windows import (
+    Mode,
     Padding,
     any_below,
     is_int,
@@ -28,7 +29,7 @@ from jconv._src.primitives.copies import CopyCall
 def _check_value(given: dict[str, Any]) -> None:
     """Convert a known `value` before jit would narrow it, and drop one that changes nothing."""
     value, x = concrete("value", given.get("value")), given.get("x")
-    if value is None or not hasattr(x, "dtype"):
+    if value is None or x is None or not hasattr(x, "dtype"):
         return
     dtype = jnp.result_type(x)
     with np.errstate(invalid="ignore"):
@@ -43,7 +44,7 @@ def _check_value(given: dict[str, Any]) -> None:
 def pad(
     x: ArrayLike,
     padding: Padding,
-    mode: str = "zeros",
+    mode: Mode = "zeros",
     value: ArrayLike = 0,
     *,
     channels_last: bool = False,
@@ -58,7 +59,7 @@ def pad(
         x: `(..., C, *spatial)`, or `(..., *spatial, C)` with `channels_last`.
         padding: One `(before, after)` pair per spatial axis, in axis order. A single flat pair pads
             the last spatial axis. Negative amounts crop, and do so first, as in ONNX.
-        mode: "zeros" (or "constant"), "reflect", "replicate" or "circular".
+        mode: "zeros", "reflect", "symmetric", "replicate" or "circular"; or one per axis.
         value: The scalar that fills the border in mode "zeros".
         channels_last: Whether the channel axis of the data and of the result comes last.
 
@@ -84,7 +85,7 @@ def pad(
 
 @public_op("dy")
 def pad_grad(
-    dy: ArrayLike, padding: Padding, mode: str = "zeros", *, channels_last: bool = False
+    dy: ArrayLike, padding: Padding, mode: Mode = "zeros", *, channels_last: bool = False
 ) -> Array:
     """The gradient of `pad` in `x`: each border cell is added to the cell that it repeats.
 

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jconv._src.arguments.entry import public_op
 from jconv._src.arguments.operands import as_array, channel_count, flatten_batch, spatial_size
 from jconv._src.arguments.windows import (
+    Mode,
     Padding,
     PerAxis,
     per_axis,
@@ -36,7 +37,7 @@ def unfold(
     padding: Padding = 0,
     stride: PerAxis = 1,
     *,
-    padding_mode: str = "zeros",
+    padding_mode: Mode = "zeros",
     keep_grid: bool = False,
     channels_last: bool = False,
 ) -> Array:
@@ -51,9 +52,9 @@ def unfold(
         kernel_size: The taps on each axis. Its length is the rank, and a plain int means 2-D.
         dilation: The step between taps; an int, or one per axis.
         padding: An int, one int or `(before, after)` pair per axis (negative crops), "valid",
-            "same", "same_upper", "same_lower" or "causal".
+            "same", "same_upper", "same_lower", "causal" or "full".
         stride: The step between windows; an int, or one per axis.
-        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        padding_mode: "zeros", "reflect", "symmetric", "replicate" or "circular"; or one per axis.
         keep_grid: Keep the spatial axes of the windows in place of `blocks`.
         channels_last: Whether the channel axis of the data and of the result comes last.
 
@@ -87,7 +88,7 @@ def fold(
     padding: Padding = 0,
     stride: PerAxis = 1,
     *,
-    padding_mode: str = "zeros",
+    padding_mode: Mode = "zeros",
     reduce: str = "sum",
     channels_last: bool = False,
 ) -> Array:
@@ -106,9 +107,9 @@ def fold(
         kernel_size: The number of taps; an int, or one per axis.
         dilation: The step between taps; an int, or one per axis.
         padding: An int, one int or `(before, after)` pair per axis (negative crops), "valid",
-            "same", "same_upper", "same_lower" or "causal".
+            "same", "same_upper", "same_lower", "causal" or "full".
         stride: The step between windows; an int, or one per axis.
-        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        padding_mode: "zeros", "reflect", "symmetric", "replicate" or "circular"; or one per axis.
         reduce: "sum", or "mean", which inverts `unfold` and makes integers floats.
         channels_last: Whether the channel axis of the data and of the result comes last.
 

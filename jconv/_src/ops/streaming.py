@@ -59,7 +59,7 @@ def causal_conv1d(
             in Flax, or at the "end", as in EnCodec and Mimi.
         segment_ids: `(N, L)` integers. No tap crosses a change of id, and a negative id marks
             padding, whose output is 0. Needs stride 1 and zero padding.
-        padding_mode: What precedes the first sample: "zeros", "reflect" or "replicate".
+        padding_mode: What precedes the stream: "zeros", "reflect", "symmetric" or "replicate".
         activation: A name, `Clip`, `LeakyRelu` or any function, applied after the bias.
         channels_last: Whether the channel axis of the data and of the result comes last.
         weight_layout: The order of O (output channels), I (input channels) and K (the kernel).

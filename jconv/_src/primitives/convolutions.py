@@ -94,7 +94,7 @@ def run(op: Op, call: ConvCall, a: Array, b: Array, *extras: Array) -> Array:
 
 def _run_on_shards(p: Problem, call: ConvCall, *arrays: Array) -> Array:
     """Devices may share out the batch, and the groups or else the channels."""
-    g, (*operands, result) = p.geometry, ARRAYS[p.op]
+    g, (*operands, result) = p.geometry, list(ARRAYS[p.op])
     outputs, inputs = (axes_of(p.weight_order, g.rank + 2)[letter][0] for letter in "OI")
     of_x, of_y = ("g", "g") if g.groups > 1 else ("i", "o")
     factors = {

@@ -12,6 +12,7 @@ from jconv._src.arguments.operands import read_dtype
 from jconv._src.arguments.qarray import QArray, check_scale, check_zero_point
 from jconv._src.arguments.windows import (
     Int,
+    Mode,
     Padding,
     PerAxis,
     Placement,
@@ -76,7 +77,7 @@ def conv(
     rounding: str = "onnx",
     requantize: FixedPoint | None = None,
     bias_requantize: FixedPoint | None = None,
-    padding_mode: str = "zeros",
+    padding_mode: Mode = "zeros",
     activation: str | Clip | LeakyRelu | None = None,
     channels_last: bool = False,
     weight_layout: str = "OIK",
@@ -98,7 +99,7 @@ def conv(
         bias: int32 at the scale `x.scale * weight.scale`, a `QArray`, or floats.
         stride: The step between windows; an int, or one per axis.
         padding: An int, one int or `(before, after)` pair per axis (negative crops), "valid",
-            "same", "same_upper", "same_lower" or "causal".
+            "same", "same_upper", "same_lower", "causal" or "full".
         dilation: The step between taps; an int, or one per axis.
         groups: The number of independent blocks of channels.
         out_scale: The result's scale. None returns the exact int32 sums.
@@ -107,7 +108,7 @@ def conv(
         rounding: "onnx" (ONNX Runtime), "glow" or "tflite" (double rounding).
         requantize: With "glow", the parameters that scale the sums, in place of derived ones.
         bias_requantize: With "glow", the same for an integer bias.
-        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        padding_mode: "zeros", "reflect", "symmetric", "replicate" or "circular"; or one per axis.
         activation: "relu", "relu6", `Clip` or `LeakyRelu`, applied after requantizing.
         channels_last: Whether the channel axis of the data and of the result comes last.
         weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
@@ -144,7 +145,7 @@ def conv_transpose(
     rounding: str = "onnx",
     requantize: FixedPoint | None = None,
     bias_requantize: FixedPoint | None = None,
-    padding_mode: str = "zeros",
+    padding_mode: Mode = "zeros",
     activation: str | Clip | LeakyRelu | None = None,
     channels_last: bool = False,
     weight_layout: str = "IOK",
@@ -177,7 +178,7 @@ def conv_transpose(
         rounding: "onnx", "glow" or "tflite".
         requantize: As in `jconv.quant.conv`.
         bias_requantize: As in `jconv.quant.conv`.
-        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        padding_mode: "zeros", "reflect", "symmetric", "replicate" or "circular"; or one per axis.
         activation: "relu", "relu6", `Clip` or `LeakyRelu`, applied after requantizing.
         channels_last: Whether the channel axis of the data and of the result comes last.
         weight_layout: The order of O (output channels), I (input channels) and K (the kernel).
