@@ -13,7 +13,7 @@ from jconv._src.backends.native.codegen.routine import Routine
 from jconv._src.backends.native.codegen.vectors import Simd
 from jconv._src.backends.native.kernels.epilogues import Finish
 from jconv._src.backends.native.kernels.tiles import Walk, combinations
-from jconv._src.backends.native.schedules.boxes import CHANNEL, DEPTH, Box
+from jconv._src.backends.native.schedules.boxes import CHANNEL, CONFLICT_BYTES, DEPTH, Box
 from jconv._src.backends.native.schedules.view import Tap, View
 from jconv._src.backends.native.schedules.windows import Needs, Staging, is_gapless
 from jconv._src.core.geometry import Ints, ceil_div, round_up, with_item
@@ -74,6 +74,20 @@ class Form(ABC):
     def joins_phases(self) -> bool:
         """Whether one vector holds the made channels of several neighbouring cells."""
         return False
+
+    @cached_property
+    def reads_weights_in_place(self) -> bool:
+        """Whether it could: they lie in whole vectors, and spread over the cache's sets."""
+        weight, axis = self.view.weight, self.order[-1]
+        if axis > CHANNEL or self.joins_phases or self.prepare_cycles(self.largest_tile):
+            return False
+        rows = zip(weight.sizes[2:], weight.byte_strides[2:], strict=True)
+        return (
+            weight.dtype == self.simd.dtype
+            and weight.strides[axis] == 1
+            and weight.sizes[axis] % self.units[axis] == 0
+            and bool(min((stride for size, stride in rows if size > 1), default=1) % CONFLICT_BYTES)
+        )
 
     @property
     def window_order(self) -> Ints:

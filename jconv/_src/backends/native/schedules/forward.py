@@ -7,12 +7,13 @@ window and calls the kernel, which writes straight to the result if it has that 
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
 from math import inf, prod
 from typing import Self
 
 from jconv._src.backends.native.codegen.ir import Pointer, Value, dot, unravel
-from jconv._src.backends.native.codegen.routine import RESULT, SCRATCH, Body, Child, Routine
+from jconv._src.backends.native.codegen.routine import RESULT, SCRATCH, SECOND, Body, Child, Routine
 from jconv._src.backends.native.codegen.vectors import LINE_BYTES
 from jconv._src.backends.native.kernels.dequantize import Dequantize
 from jconv._src.backends.native.kernels.prefetch import clear_lines, list_range
@@ -42,12 +43,22 @@ from jconv._src.core.geometry import Ints, ceil_div, round_up, with_item
 CACHED_BYTES_PER_CYCLE = 32  # From the shared cache, while the kernel computes.
 
 
+class WeightSource(IntEnum):
+    """Where a kernel finds its weights."""
+
+    PRIVATE = 0  # Each task packs its own.
+    SHARED = 1  # A first stage packs them all.
+    IN_PLACE = 2
+
+
 @dataclass(frozen=True)
 class Forward(Routine):
     tiling: Tiling
     window: Window
     packer: Packer
-    are_weights_shared: int
+    weights_from: int  # A WeightSource.
+    weight_bytes: Ints  # The weight's own strides.
+    foresees_weights: int
     streamed_weight_bytes: int  # Of a pass, if they are shared and too many to stay in cache.
     kernel: Child
     store: Child | None
@@ -68,12 +79,13 @@ class Forward(Routine):
         for share in f.loop(0, tiling.grid[SUMMED]):
             channel = share * tiling.tile[SUMMED]
             source = self.window.fetch(f, staged, [origin[GROUP], channel, *origin[BATCH:]])
-            with f.when(self.are_weights_shared < 1):
+            with f.when(f.word(self.weights_from).equals(WeightSource.PRIVATE)):
                 for n in f.loop(0, ceil_div(extent[CHANNEL], self.packer.panel)):
                     to, made = packed + n * self.packer.panel_bytes, n * self.packer.panel
                     self.packer.pack(f, to, origin[GROUP], origin[CHANNEL] + made, channel)
             shared = self._shared(f, index[GROUP] * tiling.grid[SUMMED] + share, origin[CHANNEL])
-            weights = f.where(self.are_weights_shared > 0, shared.as_word(), packed.as_word())
+            own = f.buffer(SECOND) + dot([*origin[:BATCH], channel], self.weight_bytes)
+            weights = f.words([packed, shared, own])[self.weights_from]
             ending = share < 1, share + 1 >= tiling.grid[SUMMED]
             summed = tiling.summed_from(f, channel)
             self._foresee(f, task, share, corner)
@@ -96,7 +108,7 @@ class Forward(Routine):
             with f.when(share < 1):
                 start = corner if self.store else list(map(operator.mul, origin, tiling.spreads))
                 self.target_lines(f.buffer(RESULT), f.words(start))
-            with f.when(self.are_weights_shared < 1):
+            with f.when(self.foresees_weights > 0):
                 for made in f.loop(0, extent[CHANNEL], packer.panel):
                     packer.foresee(f, origin[GROUP], origin[CHANNEL] + made, channel)
             with f.when(self.streamed_weight_bytes > 0):
@@ -125,20 +137,29 @@ class ForwardSchedule(Schedule):
         self.panel_bytes = round_up(size * simd.itemsize, LINE_BYTES)
         self.all_panels = self.grid[GROUP] * self.grid[SUMMED] * ceil_div(view.made, self.panel)
         self.workspace_bytes = form.workspace_bytes(tile, self.staging)
-        self.are_weights_shared = self._packing_cycles(True) < self._packing_cycles(False)
+        self.weights_from = min(WeightSource, key=self._packing_cycles)
+        self.are_weights_shared = self.weights_from == WeightSource.SHARED
 
-    def _packing_cycles(self, is_shared: bool) -> float:
+    def _packing_cycles(self, source: WeightSource) -> float:
         uses, cache = prod(self.grid[BATCH:SUMMED]), self.form.cpu.cache_bytes
         once = self.packing.cycles + self.form.prepare_cycles(self.tile)
         stream = self.panel_bytes / CACHED_BYTES_PER_CYCLE
-        if not is_shared:
+        if source == WeightSource.PRIVATE:
             spills = min(1, self.panels * self.panel_bytes / cache)
             return self.all_panels * uses * (once + 2 * stream * spills)
+        reads = uses if self._streams_weights else min(uses, USUAL_WORKERS)
+        if source == WeightSource.IN_PLACE:
+            is_possible = self.form.reads_weights_in_place
+            return self.all_panels * reads * self.packing.memory_cycles if is_possible else inf
         if self.all_panels * self.panel_bytes > MAX_SHARED_BYTES:
             return inf
-        reads = uses if self.all_panels * self.panel_bytes > cache / 2 else USUAL_WORKERS
         waiting = once * (USUAL_WORKERS - 1)  # For the stage to end.
         return waiting + self.all_panels * (once + TASK_CYCLES + (4 + reads) * stream)
+
+    @property
+    def _streams_weights(self) -> bool:
+        """Whether they are too many to stay in a core's cache."""
+        return self.all_panels * self.panel_bytes > self.form.cpu.cache_bytes / 2
 
     @cached_property
     def tasks(self) -> int:
@@ -147,7 +168,7 @@ class ForwardSchedule(Schedule):
     @cached_property
     def cycles(self) -> float:
         copies = self.grid[SUMMED] * self.staging.cycles + self.output.cycles
-        packing = self._packing_cycles(self.are_weights_shared)
+        packing = self._packing_cycles(self.weights_from)
         return self.tasks * (TASK_CYCLES + copies) + packing + self.kernel_cycles
 
     @property
@@ -159,7 +180,7 @@ class ForwardSchedule(Schedule):
     def _scratch_sizes(self) -> list[int]:
         return [
             0 if self.staging.in_place else self.staging.bytes,
-            0 if self.are_weights_shared else self.panels * self.panel_bytes,
+            self.panels * self.panel_bytes * (self.weights_from == WeightSource.PRIVATE),
             0 if self.output.is_direct else self.output.bytes,
             self.workspace_bytes,
         ]
@@ -202,18 +223,22 @@ class ForwardSchedule(Schedule):
             phase_offset=output.phase_offset,
             finish=output.finish,
         )
+        in_place = self.weights_from == WeightSource.IN_PLACE
+        if in_place:
+            own = self.weights._replace(strides=view.weight.strides)
+            layouts = layouts._replace(weights=own, first_taps=(0, 0, 0), panel_stride=self.panel)
         tiling = Tiling(view.target.sizes, view.spreads, self.tile, self.grid, view.summed)
         packer = self._packer(layouts)
         private = self.private_space()
-        is_streamed = (
-            self.are_weights_shared
-            and self.all_panels * self.panel_bytes > form.cpu.cache_bytes / 2
-        )
+        is_streamed = self.are_weights_shared and self._streams_weights
+        is_reused = in_place and not self._streams_weights and prod(self.grid[BATCH:SUMMED]) > 1
         forward = Forward(
             tiling=tiling,
             window=self.staging.window(),
             packer=packer,
-            are_weights_shared=int(self.are_weights_shared),
+            weights_from=int(self.weights_from),
+            weight_bytes=view.weight.byte_strides[:3],
+            foresees_weights=int(not (self.are_weights_shared or is_reused)),
             streamed_weight_bytes=self.panels * self.panel_bytes * is_streamed,
             kernel=form.kernel(layouts),
             store=output.store(),
