@@ -279,6 +279,14 @@ def test_closures_keys_and_effects(arrays):
     assert_close(*seen)
 
 
+def test_it_passes_jaxs_own_checks(arrays):
+    def model(x, w):
+        return lax.scan(lambda x, _: (block(x, w), None), x, length=2)[0].sum()
+
+    with jax.enable_checks(True), jax.checking_leaks():
+        assert_close(*(jax.grad(f, 1)(*arrays) for f in (jconv.accelerate(model), model)), 1e-4)
+
+
 def test_options_around_it_and_inside_it(arrays):
     def model(x, w):
         with jconv.options(algorithm="matmul"):

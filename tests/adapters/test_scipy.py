@@ -85,6 +85,16 @@ def test_two_dimensions(name, seed):
     check("signal", name, a, b, mode, pick(rng, "fill", "wrap", "symm"), pick(rng, 0, 3))
 
 
+def test_correlate2d_with_the_larger_complex_array_second(rng):
+    check(
+        "signal",
+        "correlate2d",
+        draw(rng, (2, 2), "complex64"),
+        draw(rng, (2, 5), "complex64"),
+        "valid",
+    )
+
+
 def random_signal(rng):
     shape, axis = rng.integers(1, 4, rng.integers(1, 4)), int(rng.integers(-1, 1))
     shape[axis] = pick(rng, 1, 7, 50, 300)

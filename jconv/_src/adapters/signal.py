@@ -118,7 +118,9 @@ def correlate2d(
     """
     x, kernel = _operands(in1, in2, 2)
     # Unlike `correlate`, SciPy's function centres an even kernel one cell later.
-    return _convolve(x, jnp.flip(kernel).conj(), mode, "direct", boundary, fillvalue, is_late=True)
+    y = _convolve(x, jnp.flip(kernel).conj(), mode, "direct", boundary, fillvalue, is_late=True)
+    # And where it swaps the operands, it conjugates the first.
+    return y.conj() if mode.lower() == "valid" and surely(lambda: kernel.size > x.size) else y
 
 
 def _operands(in1: Any, in2: Any, rank: int | None = None) -> tuple[Array, Array]:

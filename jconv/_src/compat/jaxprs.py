@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax._src import config, core
 from jax._src import linear_util as lu
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import partial_eval
 
 from jconv._src.compat.primitives import wide_enough
+from jconv._src.compat.trees import split
 
 Jaxpr = Any  # Closed or open. From JAX 0.12 on they are one class.
 Equation = Any
@@ -63,33 +63,12 @@ def evaluate(equations: Sequence[Equation], known: dict[Atom, Any]) -> Any:
 
 def rewritten(function: Callable[..., Any], rewrite: Rewrite, *args: Any) -> Any:
     """Call a function through its rewritten jaxpr. Whatever is not an array passes by it."""
-    leaves, tree = jax.tree.flatten(args)
-    results: list[Any] = []
-
-    def on_arrays(arrays: dict[int, Any]) -> dict[int, Any]:
-        given = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
-        results[:] = jax.tree.flatten(function(*jax.tree.unflatten(tree, given)))
-        return arrays_among(results[0])
-
-    arrays = arrays_among(leaves)
-    traced = jax.make_jaxpr(on_arrays)(arrays)
+    rest, arrays = split(args)
+    traced, (results, places) = jax.make_jaxpr(
+        lambda arrays: split(function(*rest.around(arrays))), return_shape=True
+    )(arrays)
     values = core.jaxpr_as_fun(rewrite(traced))(*arrays.values())
-    made = dict(zip(arrays_among(results[0]), values, strict=True))
-    return jax.tree.unflatten(results[1], [made.get(i, leaf) for i, leaf in enumerate(results[0])])
-
-
-def arrays_among(leaves: Sequence[Any]) -> dict[int, Any]:
-    """By their index. A NumPy integer is no array: it mostly is a size or a count."""
-    return {
-        i: leaf
-        for i, leaf in enumerate(leaves)
-        if isinstance(leaf, jax.Array)
-        or (
-            hasattr(leaf, "shape")
-            and not isinstance(leaf, np.integer | np.bool_)
-            and core.valid_jaxtype(leaf)
-        )
-    }
+    return results.around(dict(zip(places, values, strict=True)))
 
 
 def plain_body(equation: Equation) -> Jaxpr | None:

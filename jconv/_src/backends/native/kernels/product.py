@@ -8,7 +8,7 @@ import numpy as np
 from jconv._src.backends.native.codegen.integers import IntegerVectors, vectors_for
 from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, Variable
 from jconv._src.backends.native.codegen.routine import Body, Routine, Static, Table
-from jconv._src.backends.native.codegen.vectors import Simd, Vectors
+from jconv._src.backends.native.codegen.vectors import LINE_BYTES, Simd, Vectors
 from jconv._src.backends.native.kernels.epilogues import Cell, Ending, Finish, Finisher, values_of
 from jconv._src.backends.native.kernels.prefetch import Prefetcher
 from jconv._src.backends.native.kernels.tiles import Offsets
@@ -129,6 +129,9 @@ class Product(Routine):
                 for total, vector in zip(line, loaded, strict=True):
                     v.add_product(total, scalar, vector)
 
+        # Each step fetches one line, which a shallow product outruns with what it writes.
+        lines = len(starts) * (self.block.vectors * self.simd.width // LINE_BYTES + 1)
+        prefetcher.fetch_about(lines - depth.length)
         fetching = v.f.minimum(prefetcher.left(), depth.length)
         for index in v.f.loop(0, fetching):
             prefetcher.fetch()
