@@ -5,17 +5,18 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import assert_close, integers, normal
+from cases import assert_close, integers, layer, normal
 from harness import NATIVE, Task, cpu_with, native_recipes, needs_native, run_program
 from layers import SEEDS, random_layer, with_random_tile
 
+from jconv._src.backends.native.schedules.forward import WeightSource
 from jconv._src.core.epilogue import Epilogue
 
 pytestmark = needs_native
 TOLERANCES = {np.float32: 1e-5, np.float64: 1e-13, np.float16: 2**-10, jnp.bfloat16: 2**-7}
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sorted({*SEEDS, 1372}))  # In that one, no tap reads the source.
 def test_random_layers(seed):
     rng = np.random.default_rng(seed)
     case, cpu = random_layer(rng), cpu_with((4, 8, 16)[seed % 3])
@@ -60,3 +61,21 @@ def test_float_data_with_8_bit_weights(seed):
                 assert_close(
                     run_program(program, problem.shapes[2], "f", operands, at_end), task.expected()
                 )
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@pytest.mark.parametrize(
+    ("name", "w", "options"),
+    [
+        ("blocked", (96, 40, 1, 1), {}),
+        ("blocked", (96, 20, 3, 3), {"stride": 2, "padding": (2, -1), "groups": 2}),
+        ("depthwise", (48, 1, 3, 3), {"padding": 1, "groups": 48}),
+    ],
+)
+def test_weights_that_are_read_in_place(rng, name, w, options, lanes):
+    x = (1, w[1] * options.get("groups", 1), 5, 6)
+    task = Task(layer(rng, x, w, **options, last=True, layout="KIO"), "conv")
+    recipe = task.plan(name, cpu_with(lanes)).recipe
+    assert recipe.schedule.weights_from == WeightSource.IN_PLACE
+    for variant, at_end in [(recipe, True), (recipe, False), (with_random_tile(rng, recipe), True)]:
+        assert_close(task.run(variant, at_end), task.expected())

@@ -111,6 +111,7 @@ class Winograd(Blocked):
     cuts: tuple[Cut, ...]
 
     reads_vectors = True
+    reads_weights_in_place = False
 
     @property
     def window_order(self) -> Ints:

@@ -79,7 +79,7 @@ class Form(ABC):
     def reads_weights_in_place(self) -> bool:
         """Whether it could: they lie in whole vectors, and spread over the cache's sets."""
         weight, axis = self.view.weight, self.order[-1]
-        if axis > CHANNEL or self.joins_phases or self.prepare_cycles(self.largest_tile):
+        if axis > CHANNEL or self.joins_phases:
             return False
         rows = zip(weight.sizes[2:], weight.byte_strides[2:], strict=True)
         return (
