@@ -22,7 +22,7 @@ def main() -> None:
         for name, mode, times in json.loads(args.times.read_text())
         if name in rows
     ]
-    figure, axes = plt.subplots(1, 2, figsize=(10, 7.5), sharey=True, layout="constrained")
+    figure, axes = plt.subplots(1, 2, figsize=(10, 9), sharey=True, layout="constrained")
     titles = {
         "lax": "plain jax.lax (the lower of two layouts)",
         "peer": "the faster peer",

@@ -12,7 +12,8 @@ import numpy as np
 from jax import lax
 
 import jconv
-from benchmarks import jax_ops, workloads
+from benchmarks import jax_ops, network_ops, workloads
+from benchmarks.networks import NETWORKS, Network
 from benchmarks.timing import keep_freed_memory, race
 from benchmarks.workloads import Workload
 
@@ -61,19 +62,49 @@ def first_results(row: Workload, last: bool) -> list[float]:
     return seconds
 
 
+def network_first_result(row: Network, accelerates: bool, training: bool) -> float:
+    """Likewise, for one mode."""
+    arrays, function = network_ops.inputs(row)[0], network_ops.in_lax(row)
+    if training:
+        arrays.insert(0, np.ones(jax.eval_shape(function, *arrays).shape, np.float32))
+    jax.jit(lambda x: x + 1)(1).block_until_ready()
+    jax.clear_caches()
+    start = time.perf_counter()
+    function = jconv.accelerate(function) if accelerates else function
+    jax_ops.compiled(jax_ops.training(function) if training else function, arrays)()
+    return time.perf_counter() - start
+
+
+def _in_a_new_process(function: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *args).result()
+
+
+def _report_networks(rows: list[Network]) -> None:
+    print("| first result, s | jconv | lax | jconv in training | lax in training |")
+    print("| --- " * 5 + "|")
+    for row in rows:
+        kinds = [
+            (accelerates, training) for training in (False, True) for accelerates in (True, False)
+        ]
+        cells = [f"{_in_a_new_process(network_first_result, row, *kind):.1f}" for kind in kinds]
+        print(f"| {row.name} | {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
     keep_freed_memory()
     parser = argparse.ArgumentParser("python -m benchmarks.scaling", description=__doc__)
-    parser.add_argument("rows", nargs="*", help="names or groups of workloads.json (default: all)")
+    parser.add_argument("rows", nargs="*", help="names or groups, such as networks (default: all)")
     args = parser.parse_args()
-    print(f"Channels first, then last. The last two columns are at {FACTOR} times the batch.\n")
+    rows = workloads.select(args.rows, [*NETWORKS, *workloads.layers()])
+    _report_networks([row for row in rows if isinstance(row, Network)])
+    print(f"\nChannels first, then last. The last two columns are at {FACTOR} times the batch.\n")
     print("| row | first result, s | in training, s | time per FLOP | temporary MB |")
     print("| --- " * 5 + "|")
-    for row in workloads.select(args.rows, workloads.layers()):
+    for row in (row for row in rows if isinstance(row, Workload)):
         columns = []
         for last in (False, True):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                forward, training, *_ = *process.submit(first_results, row, last).result(), np.nan
+            forward, training, *_ = *_in_a_new_process(first_results, row, last), np.nan
             _, small = _compile(row, last, training=False)
             memory, large = _compile(row.with_batch_times(FACTOR), last, training=False)
             times = race({1: small(), FACTOR: large()}, turn_seconds=0.03)
