@@ -1,6 +1,7 @@
 """What is known of the machine and the program when an op is planned."""
 
 from dataclasses import dataclass
+from math import inf
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Target:
     exporting: bool = False
     native: Cpu | str = "the platform is not known yet"  # Or why native kernels cannot run.
     partitioned: bool = False  # XLA has yet to share the arrays out among several devices.
+    cost_to_beat: float = inf  # An algorithm that surely cannot may decline, to save planning.
 
     @property
     def is_one_cpu(self) -> bool:

@@ -14,7 +14,7 @@ def native() -> list[Algorithm]:
     """Imported on first use, which keeps `import jconv` quick."""
     from jconv._src.backends.native import blocked, depthwise, planar, winograd
 
-    return [blocked, planar, depthwise, winograd]
+    return [winograd, depthwise, blocked, planar]  # The likely winners first.
 
 
 def by_name() -> dict[str, Algorithm]:

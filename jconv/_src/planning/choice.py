@@ -84,10 +84,11 @@ def _why_fused_is_better(p: Problem) -> str | None:
 
 
 def _cheapest_first(algorithms: list[Algorithm], p: Problem, target: Target) -> Iterator[Plan]:
-    plans = [algorithm.plan(p, target) for algorithm in algorithms]
-    ranked = sorted(
-        (n for n in plans if isinstance(n, Plan) and n.cost < inf), key=lambda n: n.cost
-    )
+    ranked: list[Plan] = []
+    for algorithm in algorithms:
+        found = algorithm.plan(p, replace(target, cost_to_beat=ranked[0].cost if ranked else inf))
+        if isinstance(found, Plan) and found.cost < inf:
+            ranked = sorted([*ranked, found], key=lambda plan: plan.cost)
     for plan, rival in itertools.zip_longest(ranked, ranked[1:]):
         reason = "cheapest"
         if rival is not None and plan.cost:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from math import inf
 from typing import Any
 
 import jax
@@ -58,12 +59,15 @@ def native_plan(
     if p.is_empty:
         return Plan(name, "xla", Zeros(), cost=0)
     if p.geometry.rank > 3:
-        part = native_plan(name, peeled(p), target, forms)
+        part = native_plan(name, peeled(p), replace(target, cost_to_beat=inf), forms)
         if isinstance(part, str):
             return part
         return replace(part, recipe=Peeled(part.recipe), cost=part.cost * p.geometry.kernel[0])
     assert isinstance(target.native, Cpu)
     pack = channels_per_lane(p, target.native) if packs and p.is_integer else 1
+    wholes = _wholes(p, target.native, forms, pack)
+    if wholes and wholes[0].kernel_cycles / USUAL_WORKERS >= target.cost_to_beat:
+        return "its products alone cost more than another plan"
     schedule = _cheapest(p, target.native, forms, pack)
     if schedule is None:
         return "it has no form for this layer that fits its scratch"
@@ -78,16 +82,22 @@ def _views(p: Problem, pack: int) -> tuple[View, ...]:
 
 
 @lru_cache(256)
-def _cheapest(p: Problem, cpu: Cpu, forms: Forms, pack: int) -> Schedule | None:
+def _wholes(p: Problem, cpu: Cpu, forms: Forms, pack: int) -> list[Schedule]:
+    """Each form with its largest tile, by the cycles of its kernel."""
     simd = Simd(cpu.vector_bytes, p.sum_dtype.name, pack)
     kind = GradientSchedule if p.op == "weight_grad" else ForwardSchedule
     wholes = [
         kind(form, form.largest_tile) for view in _views(p, pack) for form in forms(view, simd, cpu)
     ]
+    return sorted(wholes, key=lambda whole: whole.kernel_cycles)
+
+
+@lru_cache(256)
+def _cheapest(p: Problem, cpu: Cpu, forms: Forms, pack: int) -> Schedule | None:
     # Under "highest", the batch must not decide how the summed channels are shared out.
     axes = range(SUMMED if p.is_strict and p.op != "weight_grad" else SUMMED + 1)
     best = None
-    for whole in sorted(wholes, key=lambda whole: whole.kernel_cycles):
+    for whole in _wholes(p, cpu, forms, pack):
         if best and whole.kernel_cycles / USUAL_WORKERS >= best.time(USUAL_WORKERS):
             break
         schedule = whole.refined(USUAL_WORKERS, axes)

@@ -8,7 +8,7 @@ import platform
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partialmethod
+from functools import cache, partialmethod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,6 +59,7 @@ class Type(NamedTuple):
 WORD, ADDRESS, VOID = Type("i64"), Type("ptr"), Type("void")
 
 
+@cache
 def itemsize(dtype: str) -> int:
     return Type(ELEMENTS[dtype]).bits // 8
 
