@@ -139,11 +139,29 @@ def test_a_relu_stays_fused_in_training(arrays):
     assert {"fused bias, relu6", "fused mask"} <= set(reasons(jax.grad(layers, 1), *arrays))
 
 
-def test_rounding_that_was_asked_for_stays(arrays):
-    def layer(x, w):
-        return (y := conv(x, w)).astype(jnp.float16).astype(np.float32) - y
+@pytest.mark.parametrize("has_own_derivative", [False, True])
+def test_rounding_that_was_asked_for_stays(arrays, has_own_derivative):
+    def rounded(y):
+        return y.astype(jnp.float16).astype(np.float32)
 
-    assert np.abs(jconv.accelerate(layer)(*arrays)).max() > 1e-4
+    straight_through = jax.custom_jvp(rounded)
+    straight_through.defjvp(lambda primals, tangents: (rounded(*primals), *tangents))
+
+    def layer(x, w):
+        return (straight_through if has_own_derivative else rounded)(conv(x, w) + 1)
+
+    y = np.asarray(jconv.accelerate(layer)(*arrays))
+    np.testing.assert_array_equal(y, y.astype(np.float16))
+
+
+def test_a_reversed_kernel_on_a_padded_signal_stays_causal(rng):
+    @jconv.accelerate
+    def layer(x, w):
+        return lax.conv(x, jnp.flip(w, 2), (1,), "VALID")
+
+    x, w = normal(rng, 1, 64, 500), normal(rng, 64, 64, 5)
+    changed = np.concatenate([x[..., :301], -x[..., 301:]], -1)
+    np.testing.assert_array_equal(layer(x, w)[..., :297], layer(changed, w)[..., :297])
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float64])

@@ -41,6 +41,12 @@ def test_random_poolings(seed):
         np.testing.assert_array_equal(*results)
 
 
+def test_a_window_far_larger_than_the_image_visits_only_its_cells():
+    pool = partial(jconv.max_pool, kernel_size=10**9, padding=10**9 // 2)
+    x = np.float32([[[1, 3, 2]]])
+    assert jconv.explain(pool, x)[0].backend == "native" and pool(x).tolist() == [[[3]]]
+
+
 def test_a_window_too_large_for_scratch_goes_to_xla():
     x = jax.ShapeDtypeStruct((1, 2, 2000, 2000), np.float32)
     (record,) = jconv.explain(jconv.adaptive_avg_pool, x, 1)

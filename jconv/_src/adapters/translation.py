@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jconv._src.arguments.operands import spatial_size
+from jconv._src.arguments.windows import any_below
 from jconv._src.compat import is_symbolic
 from jconv._src.compat.shards import with_auto_axes
 from jconv._src.core.dtypes import FLOATS
@@ -121,7 +122,9 @@ class _Convolution:
         w = rhs.transpose(permuted_shape(rhs_spec, "OIK", weight_layout))
         options = self._options(layout, weight_layout) | {"dilation": p["rhs_dilation"]}
         taps = axes_of(weight_layout, w.ndim)["K"]
-        if max(p["lhs_dilation"]) > 1 or (self.is_reversed and max(p["window_strides"]) == 1):
+        # A layer that is not padded at both ends may be causal, which only `conv` would see.
+        spares_a_copy = self.is_reversed and not any_below(p["padding"][0], 1)
+        if max(p["lhs_dilation"]) > 1 or (spares_a_copy and max(p["window_strides"]) == 1):
             w = with_groups_on_inputs(
                 w if self.is_reversed else lax.rev(w, taps), weight_layout, options["groups"]
             )
@@ -144,17 +147,10 @@ class _Convolution:
         kernel = tuple(self.result.shape[axis] for axis in out_spec[2:])
         spans = list(map(extent, kernel, p["window_strides"]))
         stride, before = p["rhs_dilation"], [amount for amount, _ in p["padding"]]
-        axes, is_transposed = (
-            permuted_shape(out_spec, "OIK", weight_layout),
-            max(p["lhs_dilation"]) > 1,
-        )
-        if is_transposed:  # Of a transposed layer, whose input is the grid.
-            image, grid, stride, weight_layout = (
-                grid,
-                image,
-                p["lhs_dilation"],
-                swap_letters(weight_layout),
-            )
+        axes = permuted_shape(out_spec, "OIK", weight_layout)
+        if is_transposed := max(p["lhs_dilation"]) > 1:  # Of a layer whose input is the grid.
+            image, grid = grid, image
+            stride, weight_layout = p["lhs_dilation"], swap_letters(weight_layout)
             before = [span - 1 - amount for span, amount in zip(spans, before, strict=True)]
         size, counts = (spatial_size(array, layout == "NSC") for array in (image, grid))
         covered = map(covered_size, counts, spans, stride)

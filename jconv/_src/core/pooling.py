@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jconv._src.compat import is_symbolic
+from jconv._src.compat import is_symbolic, smaller
 from jconv._src.core.geometry import Ints, Pair, ceil_div, extent
 
 # The two maxima differ in which cell gets the gradient. With lax's rule the padding is cells of
@@ -84,7 +84,9 @@ class Pooling:
 
     @property
     def taps(self) -> int:
-        return prod(span.kernel for span in self.spans)
+        """The most that a window visits."""
+        skips_padding = self.reduction != "lax_max"
+        return prod(smaller(n.kernel, n.size) if skips_padding else n.kernel for n in self.spans)
 
     def shape(self, like: Ints, *, of_image: bool) -> Ints:
         sizes = (span.size if of_image else span.count for span in self.spans)

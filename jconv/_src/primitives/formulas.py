@@ -31,6 +31,7 @@ class Formula(jaxprs.Builder):
         self.shape, self.dtype, self.outside = sums.aval.shape, dtype, outside
         self.channels, self.run = self.shape[channel_axis], prod(self.shape[channel_axis + 1 :])
         self.numbers: dict[Atom, int] = {sums: 0}  # Of the values that depend on the sums.
+        self.is_rounded = False  # A kernel rounds as it stores, so no step can follow.
         self.steps: list[Step] = []
         self.operands: list[Atom] = []
         self.definition: list[Equation] = []  # Makes the same values from the operands.
@@ -60,6 +61,8 @@ class Formula(jaxprs.Builder):
         return self.keep(equation)
 
     def _step(self, op: str, *inputs: int, detail: str = "") -> int:
+        if self.is_rounded:
+            raise UnfusableError
         self.steps.append(Step(op, inputs, detail))
         return len(self.steps)
 
@@ -72,8 +75,11 @@ class Formula(jaxprs.Builder):
         kinds = [atom.aval.dtype == bool for atom in equation.invars]
         inputs = [self._read(atom, result.shape) for atom in equation.invars]
         if (name in _RESHAPES and not equation.params.get("dimensions")) or name == "squeeze":
-            if kinds[0] != (result.dtype == bool):
-                raise UnfusableError
+            given = equation.invars[0].aval.dtype
+            if given != result.dtype:
+                if self.is_rounded or bool in (given, result.dtype):
+                    raise UnfusableError
+                self.is_rounded = result.dtype.itemsize <= given.itemsize
             return inputs[0]
         if name == "square" or (name == "integer_pow" and 0 < equation.params["y"] <= 4):
             powers = range(1, equation.params.get("y", 2))
@@ -98,9 +104,8 @@ class Formula(jaxprs.Builder):
         if jaxprs.is_literal(atom) or self.producer(atom):  # It has no name outside.
             raise UnfusableError
         source = self.outside(atom)
-        if (
-            source and source.primitive.name in _COMPARISONS
-        ):  # A mask is cheaper to make than to read.
+        # A mask is cheaper to make than to read.
+        if source and source.primitive.name in _COMPARISONS:
             number = self._operate(source)
             self._define(source)
             return number

@@ -115,8 +115,6 @@ class _Graph:
                 found = Region([head, *formula.definition], epilogue, list(formula.operands))
                 kept = set(members)
             values.append(result)
-            if _rounds(equation):
-                break
         self.taken |= kept
         return found
 
@@ -137,14 +135,6 @@ class _Graph:
                         self.producers[changed.outvars[0]] = changed
                         self.users[value].remove(user)
                         self.users[result].add(user)
-
-
-def _rounds(equation: Equation) -> bool:
-    """What follows must see the rounded values, which a kernel has only once it has stored them."""
-    if equation.primitive.name != "convert_element_type":
-        return False
-    before, after = equation.invars[0].aval.dtype, equation.outvars[0].aval.dtype
-    return before != after and after.itemsize <= before.itemsize
 
 
 class _Fuser(jaxprs.Builder):
