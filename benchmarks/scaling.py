@@ -104,7 +104,8 @@ def main() -> None:
     for row in (row for row in rows if isinstance(row, Workload)):
         columns = []
         for last in (False, True):
-            forward, training, *_ = *_in_a_new_process(first_results, row, last), np.nan
+            seconds: list[float] = _in_a_new_process(first_results, row, last)
+            forward, training, *_ = *seconds, np.nan
             _, small = _compile(row, last, training=False)
             memory, large = _compile(row.with_batch_times(FACTOR), last, training=False)
             times = race({1: small(), FACTOR: large()}, turn_seconds=0.03)
