@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jconv._src.backends.native.codegen.features import widest_vectors
 from jconv._src.backends.native.codegen.ir import (
     ELEMENTS,
     Operand,
@@ -86,6 +87,12 @@ class Vectors:
 
     def add_product(self, total: Variable, a: Value, b: Value) -> None:
         total.set(a.apply("fma", b, total.get()))
+
+    def hold(self, *values: Value) -> None:
+        """Have all these in registers at once, before any later load."""
+        if self.simd.width <= widest_vectors():
+            operands = ", ".join(map(str, values))
+            self.f.do(f'call void asm sideeffect "", "{",".join("v" * len(values))}"({operands})')
 
     def broadcast(self, pointer: Pointer) -> Value:
         return pointer.load().splat(self.lanes)

@@ -128,6 +128,7 @@ class Product(Routine):
                 scalar = v.broadcast(start + in_scalars)
                 for total, vector in zip(line, loaded, strict=True):
                     v.add_product(total, scalar, vector)
+                v.hold(scalar, *values_of(line))  # Or LLVM loads all scalars first, and spills.
 
         # Each step fetches one line, which a shallow product outruns with what it writes.
         lines = len(starts) * (self.block.vectors * self.simd.width // LINE_BYTES + 1)
