@@ -178,6 +178,63 @@ def test_a_saved_executable_runs_in_another_process(tmp_path):
     assert "compiled with another version of jconv. Compile the function again" in error
 
 
+HELD_COMPILER = """
+        import threading, jconv
+        from jconv._src.backends.native.runtime import handler, jit, library
+        handler.request([])
+        go, compile_now = threading.Event(), jit.Compiler.compile
+        jit.Compiler.compile = lambda *args: go.wait(60) and compile_now(*args)
+        lowered = jax.jit(step).lower(x, w)
+        assert library.requested and not library.compiled
+"""
+
+
+def test_kernels_compile_beside_jax_and_are_ready_with_the_executable():
+    code = """
+        threading.Timer(0.5, go.set).start()
+        executable = lowered.compile()
+        assert library.compiled == library.requested
+        handler.request = None  # The call must not come back to Python.
+        report(*executable(x, w))
+    """
+    assert run_python(PROGRAM + HELD_COMPILER + code) == RIGHT
+
+
+def test_a_call_waits_for_its_kernels_if_the_compilation_did_not():
+    code = """
+        jax.monitoring.clear_event_listeners()
+        executable = lowered.compile()
+        assert not library.compiled
+        threading.Timer(0.5, go.set).start()
+        report(*executable(x, w))
+    """
+    assert run_python(PROGRAM + HELD_COMPILER + code) == RIGHT
+
+
+def test_a_process_can_end_while_kernels_compile():
+    code = """
+        import atexit
+        atexit.register(lambda: print(library.compiled == library.requested))
+        go.set()
+    """
+    assert run_python(PROGRAM + HELD_COMPILER + code) == "True"
+
+
+def test_a_failure_in_llvm_is_an_error_and_can_be_retried():
+    code = """
+        jax.monitoring.clear_event_listeners()
+        executable, working, compile_now = lowered.compile(), compile_now, lambda *_: 1 / 0
+        go.set()
+        try:
+            report(*executable(x, w))
+        except jax.errors.JaxRuntimeError as error:
+            print("jconv cannot run this executable" in str(error))
+        compile_now = working
+        report(*executable(x, w))
+    """
+    assert run_python(PROGRAM + HELD_COMPILER + code).splitlines() == ["True", RIGHT]
+
+
 def test_import_starts_no_backend():
     assert (
         run_python("import jconv; from jax._src import xla_bridge as b; print(b._backends)") == "{}"
@@ -216,7 +273,7 @@ def test_new_lengths_and_batches_reuse_the_kernels(rng, name, lanes):
         return {key for plan in plans for key in plan.recipe.program().link()["keys"]}
 
     first = keys(6)
-    assert keys(20) <= first <= library.compiled.keys()
+    assert keys(20) <= first <= library.requested
 
 
 @pytest.mark.parametrize("op", ["conv", "data_grad", "weight_grad"])

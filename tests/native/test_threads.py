@@ -10,7 +10,7 @@ from cases import assert_close, layer
 from harness import LIBC, Pool, Task, call_handler, cpu_with, needs_native, run_python
 
 import jconv
-from jconv._src.backends.native.runtime import host
+from jconv._src.backends.native.runtime import host, library
 from jconv._src.core.target import Target
 from jconv._src.options import Options
 from jconv._src.planning.choice import choose
@@ -99,6 +99,7 @@ def test_calls_leak_no_memory(rng, behaviour):
     program = replace(task.plan("planar", cpu_with(8)).recipe.program(), workers=8)
     results = np.empty_like(task.case.y), np.empty(program.scratch_bytes, np.uint8)
     attributes, pool, used = program.link(), Pool(behaviour), []
+    library.finish()  # LLVM's thread takes memory too.
     for _ in range(2):
         for _ in range(300):
             call_handler(attributes, results, (task.case.x, task.case.w), pool)

@@ -36,6 +36,16 @@ def default_matmul_precision() -> Any:
     return jax.config.values["jax_default_matmul_precision"]
 
 
+def after_each_compilation(function: Callable[[], None]) -> None:
+    """It is called on the thread that compiled, after a hit in the persistent cache too."""
+
+    def listener(event: str, duration_secs: float, **_: Any) -> None:
+        if event == "/jax/core/compile/backend_compile_duration":
+            function()
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+
+
 def pin_row_major(array: Array) -> Array:
     return with_layout_constraint(array, Layout(tuple(range(array.ndim))))
 

@@ -6,6 +6,7 @@ so a change to these must come with a new TARGET_NAME.
 """
 
 import ctypes
+import threading
 from collections.abc import Iterable
 from functools import cache
 
@@ -27,12 +28,14 @@ from jconv._src.backends.native.runtime.threads import (
     work_function,
 )
 from jconv._src.backends.native.runtime.xla_ffi import Api, Frame
+from jconv._src.compat import after_each_compilation
 from jconv._src.core.target import Cpu
 
 TARGET_NAME = "jconv_native_1"
 KEYS, ROUTINES, WORDS = range(3)
 
 _runner = library.immortal(ctypes.c_int64())  # Its address. An import compiles only the handler.
+_runner_lock = threading.Lock()
 _messages: dict[str, ctypes.Array] = {}  # XLA reads a message after Python has returned.
 _NO_MEMORY = "jconv: out of memory."
 
@@ -41,26 +44,31 @@ def _message(text: str) -> int:
     return ctypes.addressof(_messages.setdefault(text, ctypes.create_string_buffer(text.encode())))
 
 
-def provide(descriptions: Iterable[str]) -> None:
-    """Compile these routines, and before the first of all, the code that runs them."""
-    with library.lock:
+def request(descriptions: Iterable[str]) -> None:
+    """Start to compile these routines. Before the first of all, compile the code that runs them."""
+    with _runner_lock:
         if not _runner.value:
             _build(library.find_function())
             _build(work_function())
             _runner.value = _build(_runner_function(_build(help_function())))
     for description in descriptions:
-        library.provide(description)
+        library.request(description)
 
 
 def _build(f: Function) -> int:
-    return compiler().compile(f.name, str(f))
+    with library.compiler_lock:
+        return compiler().compile({f.name: str(f)})[0]
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
 def _compile_missing(text: int, size: int) -> int:
     """For an executable that was lowered in another process. Returns 0, or a message."""
     try:
-        provide(ctypes.string_at(text, size).decode().split())
+        descriptions = ctypes.string_at(text, size).decode().split()
+        request(descriptions)
+        library.finish()
+        if not library.compiled.issuperset(map(library.key_of, descriptions)):
+            raise RuntimeError("LLVM failed on one of its kernels")
     except BaseException as error:  # ctypes would swallow it, and the call would go on.
         return _message(f"jconv cannot run this executable: {error}. Compile the function again.")
     return 0
@@ -154,3 +162,4 @@ def register() -> None:
     if isinstance(host.describe(), Cpu):
         function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address())
         jax.ffi.register_ffi_target(TARGET_NAME, jax.ffi.pycapsule(function), platform="cpu")
+        after_each_compilation(library.finish)  # So that a first call needs no Python either.

@@ -1,5 +1,6 @@
 """Turn IR into machine code, which lives as long as the process."""
 
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -36,11 +37,18 @@ class Compiler:
     def assembly(self, text: str) -> str:
         return self._machine.emit_assembly(self.optimized(text))
 
-    def compile(self, name: str, text: str) -> int:
-        """The address of the function. Later ones may call it by its name."""
-        self._engine.add_module(self.optimized(text))
+    def compile(self, texts: Mapping[str, str]) -> list[int]:
+        """The addresses of these functions. Later ones may call them by their names."""
+        self._engine.add_module(self.optimized(_one_module(texts.values())))
         self._engine.finalize_object()
-        return self._engine.get_function_address(name)
+        return list(map(self._engine.get_function_address, texts))
+
+
+def _one_module(texts: Iterable[str]) -> str:
+    """Each call into LLVM may wait for Python's lock, so many functions share those calls."""
+    heads, bodies = zip(*(text.split("define ", 1) for text in texts), strict=True)
+    declarations = dict.fromkeys(line for head in heads for line in head.splitlines())
+    return "\ndefine ".join(["\n".join(declarations), *bodies])
 
 
 @cache

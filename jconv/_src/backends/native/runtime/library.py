@@ -6,6 +6,7 @@ import hashlib
 import io
 import pickle
 import threading
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,11 @@ def immortal(memory: Any) -> Any:
 
 
 _table = immortal((ctypes.c_int64 * (2 * SLOTS))())
-lock = threading.Lock()  # Held from writing a routine's IR to publishing its address.
-compiled: dict[int, Routine] = {}
+requested: set[int] = set()
+compiled: set[int] = set()  # Those of them that are in the table.
+_queue: list[tuple[int, str, str]] = []  # The key, name and IR of each that LLVM has yet to see.
+_queue_lock = threading.Lock()
+compiler_lock = threading.Lock()  # Held until the addresses are published.
 
 
 @cache
@@ -48,25 +52,45 @@ def key_of(description: str) -> int:
     return int.from_bytes(hashlib.sha256(description.encode()).digest()[:8]) >> 1 | 1
 
 
-def provide(description: str) -> None:
-    """Compile the routine, unless that has been done."""
+def request(description: str) -> None:
+    """Have the routine compiled on another thread, while JAX lowers and compiles the rest."""
     key = key_of(description)
-    with lock:
-        if key in compiled:
+    with _queue_lock:
+        if key in requested:
             return
         build, _, pickled = description.partition(":")
         if build != build_id():
             raise RuntimeError("it was compiled with another version of jconv")
-        if len(compiled) >= SLOTS - 1:
+        if len(requested) >= SLOTS - 1:
             raise RuntimeError(f"jconv has no room for more than {SLOTS - 1} kernels in a process")
         template = pickle.loads(base64.b64decode(pickled))
         name = f"jconv_{type(template).__name__}_{key:x}"
-        address = compiler().compile(name, write(template, name))
-        slot = (key >> 1) % SLOTS
-        while _table[2 * slot]:
-            slot = (slot + 1) % SLOTS
-        _table[2 * slot + 1], _table[2 * slot] = address, key
-        compiled[key] = template
+        _queue.append((key, name, write(template, name)))
+        requested.add(key)
+        if len(_queue) == 1:
+            with suppress(RuntimeError):  # No thread can start, so `finish` is left all the work.
+                threading.Thread(target=finish, name="jconv compiler", daemon=False).start()
+
+
+def finish() -> None:
+    """Returns once every routine that has been requested is in the table."""
+    with compiler_lock:
+        with _queue_lock:
+            batch, _queue[:] = _queue[:], []
+        if not batch:
+            return
+        keys, names, texts = zip(*batch, strict=True)
+        try:
+            addresses = compiler().compile(dict(zip(names, texts, strict=True)))
+        except BaseException:
+            requested.difference_update(keys)  # A call that needs one will ask again.
+            raise
+        for key, address in zip(keys, addresses, strict=True):
+            slot = (key >> 1) % SLOTS
+            while _table[2 * slot]:
+                slot = (slot + 1) % SLOTS
+            _table[2 * slot + 1], _table[2 * slot] = address, key
+        compiled.update(keys)
 
 
 def find_function() -> Function:

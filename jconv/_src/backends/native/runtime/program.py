@@ -10,7 +10,7 @@ from jax import Array
 from jconv._src.backends.native.codegen.routine import Routine, encode
 from jconv._src.backends.native.codegen.vectors import LINE_BYTES
 from jconv._src.backends.native.runtime import library
-from jconv._src.backends.native.runtime.handler import TARGET_NAME, provide
+from jconv._src.backends.native.runtime.handler import TARGET_NAME, request
 from jconv._src.backends.native.runtime.threads import STAGES, Header
 from jconv._src.core.geometry import round_up
 
@@ -44,7 +44,7 @@ class Program:
         return self.shared_bytes + self.workers * self.private_bytes
 
     def link(self) -> dict[str, Any]:
-        """Compile what is missing, and return the attributes of the call."""
+        """Request the routines, and return the attributes of the call."""
         routines: dict[int, str] = {}
 
         def key_of(template: Routine) -> int:
@@ -58,7 +58,7 @@ class Program:
             if stage.tasks:
                 words[Header.ROUTINES + index] = len(words)
                 words += encode(stage.routine, key_of)
-        provide(routines.values())
+        request(routines.values())
         return {
             "keys": np.array(list(routines), np.int64),
             "routines": " ".join(routines.values()),
