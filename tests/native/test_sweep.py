@@ -79,3 +79,10 @@ def test_weights_that_are_read_in_place(rng, name, w, options, lanes):
     assert recipe.schedule.weights_from == WeightSource.IN_PLACE
     for variant, at_end in [(recipe, True), (recipe, False), (with_random_tile(rng, recipe), True)]:
         assert_close(task.run(variant, at_end), task.expected())
+
+
+@pytest.mark.parametrize("lanes", [8, 16])
+def test_weights_that_many_positions_read_are_packed(rng, lanes):
+    case = layer(rng, (2, 48, 61, 61), (96, 48, 3, 3), stride=2, last=True, layout="KIO")
+    schedule = Task(case, "conv").plan("blocked", cpu_with(lanes)).recipe.schedule
+    assert schedule.form.reads_weights_in_place and schedule.weights_from == WeightSource.SHARED

@@ -25,6 +25,7 @@ from jconv._src.core.target import Cpu, Target
 
 NAME = "blocked"
 MAX_CHANNELS_PER_PASS = 512
+UNPACKED_SLOWDOWN = 0.06
 
 
 def plan(p: Problem, target: Target) -> Plan | str:
@@ -58,6 +59,11 @@ class Blocked(Form):
     def window_order(self) -> Ints:
         """Scalars can be read from any layout, so the window keeps the source's."""
         return CHANNELS_LAST if self.view.problem.geometry.channels_last else PLANES
+
+    @property
+    def unpacked_slowdown(self) -> float:
+        """A packed panel is read from end to end, unless several phases share it."""
+        return UNPACKED_SLOWDOWN * (self.view.phase_count == 1)
 
     @cached_property
     def runs(self) -> list[range]:

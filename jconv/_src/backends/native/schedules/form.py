@@ -90,6 +90,11 @@ class Form(ABC):
         )
 
     @property
+    def unpacked_slowdown(self) -> float:
+        """What reading the weights in place adds to the kernel's time, as a share of it."""
+        return 0
+
+    @property
     def window_order(self) -> Ints:
         return self.order
 

@@ -149,8 +149,10 @@ class ForwardSchedule(Schedule):
             return self.all_panels * uses * (once + 2 * stream * spills)
         reads = uses if self._streams_weights else min(uses, USUAL_WORKERS)
         if source == WeightSource.IN_PLACE:
-            is_possible = self.form.reads_weights_in_place
-            return self.all_panels * reads * self.packing.memory_cycles if is_possible else inf
+            if not self.form.reads_weights_in_place:
+                return inf
+            stalls = self.form.unpacked_slowdown * self.kernel_cycles
+            return self.all_panels * reads * self.packing.memory_cycles + stalls
         if self.all_panels * self.panel_bytes > MAX_SHARED_BYTES:
             return inf
         waiting = once * (USUAL_WORKERS - 1)  # For the stage to end.
