@@ -273,7 +273,8 @@ def test_new_lengths_and_batches_reuse_the_kernels(rng, name, lanes):
         return {key for plan in plans for key in plan.recipe.program().link()["keys"]}
 
     first = keys(6)
-    assert keys(20) <= first <= library.requested
+    library.finish()
+    assert keys(20) <= first <= library.compiled
 
 
 @pytest.mark.parametrize("op", ["conv", "data_grad", "weight_grad"])

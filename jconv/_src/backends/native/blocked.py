@@ -62,7 +62,7 @@ class Blocked(Form):
 
     @property
     def unpacked_slowdown(self) -> float:
-        """A packed panel is read from end to end, unless several phases share it."""
+        """Packing puts the weights in the order of the reads, but only for a single phase."""
         return UNPACKED_SLOWDOWN * (self.view.phase_count == 1)
 
     @cached_property

@@ -62,7 +62,7 @@ def _build(f: Function) -> int:
 
 @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
 def _compile_missing(text: int, size: int) -> int:
-    """For an executable that was lowered in another process. Returns 0, or a message."""
+    """For an executable from another process, or one that outran LLVM. Returns 0, or a message."""
     try:
         descriptions = ctypes.string_at(text, size).decode().split()
         request(descriptions)

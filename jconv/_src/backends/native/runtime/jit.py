@@ -45,7 +45,7 @@ class Compiler:
 
 
 def _one_module(texts: Iterable[str]) -> str:
-    """Each call into LLVM may wait for Python's lock, so many functions share those calls."""
+    """Each call into LLVM may wait for the GIL, so many functions share those calls."""
     heads, bodies = zip(*(text.split("define ", 1) for text in texts), strict=True)
     declarations = dict.fromkeys(line for head in heads for line in head.splitlines())
     return "\ndefine ".join(["\n".join(declarations), *bodies])
