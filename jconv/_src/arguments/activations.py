@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jconv._src.core.activations import NAMED, Activation, Clip, Function, LeakyRelu
+from jconv._src.core.activations import NAMED, Activation, Clip, Function, LeakyRelu, relu, relu6
 from jconv._src.errors import BadTypeError, BadValueError
 
 
@@ -37,9 +37,11 @@ def read_activation(activation: Activation, dtype: np.dtype) -> Any:
             f"activation={activation!r} is unknown. Use one of {', '.join(map(repr, NAMED))}, "
             "jconv.Clip, jconv.LeakyRelu or a function."
         )
+    if function is jax.nn.relu or function is jax.nn.relu6:
+        function = relu if function is jax.nn.relu else relu6
     if jnp.issubdtype(dtype, jnp.integer):
         return _for_integers(function, dtype)
-    ordered = function in (jax.nn.relu, jax.nn.relu6) or isinstance(function, Clip | LeakyRelu)
+    ordered = function in (relu, relu6) or isinstance(function, Clip | LeakyRelu)
     if ordered and jnp.issubdtype(dtype, jnp.complexfloating):
         raise BadTypeError(
             f"activation={activation!r} compares values, but {dtype} has no order. Pass a function."
@@ -49,13 +51,7 @@ def read_activation(activation: Activation, dtype: np.dtype) -> Any:
 
 def _for_integers(function: Any, dtype: np.dtype) -> Function:
     """A clamp that never passes through floats."""
-    clip = (
-        Clip(0, inf)
-        if function is jax.nn.relu
-        else Clip(0, 6)
-        if function is jax.nn.relu6
-        else function
-    )
+    clip = Clip(0, inf) if function is relu else Clip(0, 6) if function is relu6 else function
     if not isinstance(clip, Clip):
         raise BadTypeError(
             "integer sums take only the activations 'relu', 'relu6' and jconv.Clip. For another, "

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jconv._src.errors import BadTypeError, BadValueError
 
@@ -71,12 +71,26 @@ class LeakyRelu:
         return jnp.where(y > 0, y, self.alpha * y)
 
 
+def maximum(a: Array, b: Array) -> Array:
+    """A NaN wins. XLA's own maximum drops it where that is part of a reduction on a CPU."""
+    return lax.select(lax.bitwise_or(lax.ge(a, b), lax.ne(a, a)), a, b)
+
+
+def relu(y: Array) -> Array:
+    """By a comparison, for the same reason."""
+    return jnp.where(y <= 0, 0, y)
+
+
+def relu6(y: Array) -> Array:
+    return jnp.where(y >= 6, 6, relu(y))
+
+
 Function = Callable[[Array], Array]
 Activation = str | Function | None
 
 NAMED: dict[str, Function] = {
-    "relu": jax.nn.relu,
-    "relu6": jax.nn.relu6,
+    "relu": relu,
+    "relu6": relu6,
     "tanh": jnp.tanh,
     "sigmoid": jax.nn.sigmoid,
     "silu": jax.nn.silu,

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jconv._src.backends.xla.arrays import zero_pad
 from jconv._src.compat import is_symbolic, larger, smaller
+from jconv._src.core.activations import maximum
 from jconv._src.core.dtypes import accumulation_dtype
 from jconv._src.core.pooling import Pooling, PoolProblem, Span
 from jconv._src.core.target import Target
@@ -20,7 +21,7 @@ def pool(p: PoolProblem, target: Target, first: Array, *image: Array) -> Array:
     if 0 in p.image_shape or 0 in p.windows_shape:
         return jnp.zeros(p.result_shape, p.dtype)
     if p.op == "pool" and p.pooling.is_max:
-        return _reduce(p.pooling, first, _least(p.dtype), lax.max)
+        return _reduce(p.pooling, first, _least(p.dtype), maximum)
     dtype = accumulation_dtype(p.dtype)
     linear = partial(_pick if p.pooling.is_max else _sum, p.pooling, *image)
     if p.op != "spread":

@@ -141,7 +141,11 @@ def _complete(
     if scale is None and dtype == np.int32:
         raise BadValueError("dtype=int32 is for a bias, and needs its scale.")
     others = [a for a in range(x.ndim) if axis is None or a != axis % x.ndim]
-    low, high = (end(others, initial=0).astype(np.float32) for end in (x.min, x.max))
+    has_nan = jnp.isnan(x).any(others)  # XLA's minimum and maximum may drop it.
+    low, high = (
+        jnp.where(has_nan, np.nan, end(others, initial=0).astype(np.float32))
+        for end in (x.min, x.max)
+    )
     if zero_point is None and (symmetric or dtype == np.int32):
         zero_point = jnp.int32((lowest + highest + 1) // 2)
     if scale is None:
