@@ -2,8 +2,9 @@
 
 from jconv import lax, ndimage, onnx, quant, signal
 from jconv._src import names as _names
-from jconv._src.adapters.models import accelerate, disable, enable
+from jconv._src.adapters.accelerating.entry import accelerate, disable, enable
 from jconv._src.core.activations import Clip, LeakyRelu
+from jconv._src.graph.explain import explain
 from jconv._src.ops.checkpoints import dots_saveable
 from jconv._src.ops.conv import (
     conv,
@@ -15,7 +16,6 @@ from jconv._src.ops.conv import (
     conv_transpose2d,
     conv_transpose3d,
 )
-from jconv._src.ops.explain import explain
 from jconv._src.ops.gradients import (
     conv_grad_bias,
     conv_grad_input,

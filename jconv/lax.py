@@ -4,9 +4,9 @@ lax itself checks the arguments and resolves the padding. What jconv has no form
 unchanged: integers, strides together with input dilation, and empty arrays.
 """
 
+from jconv._src import names as _names
 from jconv._src.adapters.lax import conv_general_dilated, conv_transpose
-from jconv._src.names import publish
 
 __all__ = ["conv_general_dilated", "conv_transpose"]
 
-publish(__name__)
+_names.publish(__name__)

@@ -3,6 +3,7 @@
 It needs no `onnx` package. Inputs that decide a shape must be known when tracing.
 """
 
+from jconv._src import names as _names
 from jconv._src.adapters.onnx import (
     causal_conv_with_state,
     col2im,
@@ -12,7 +13,6 @@ from jconv._src.adapters.onnx import (
     pad,
     qlinear_conv,
 )
-from jconv._src.names import publish
 
 __all__ = [
     "causal_conv_with_state",
@@ -24,4 +24,4 @@ __all__ = [
     "qlinear_conv",
 ]
 
-publish(__name__)
+_names.publish(__name__)

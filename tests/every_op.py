@@ -35,7 +35,7 @@ def streaming(x, w):
 
 
 def plain_layer(x, w):
-    return jnp.tanh(lax.conv(x, w, (2,), "SAME") + w[None, :, :1, 0])
+    return jnp.tanh(lax.conv_general_dilated(x, w, (1,), [(2, 1)]) + w[None, :, :1, 0])
 
 
 FLOAT_OPS = {

@@ -5,19 +5,28 @@ from unittest import mock
 
 import jax
 
+from jconv._src.graph.compiler import Compilation
 from jconv._src.primitives.convolutions import ConvCall
 
 
 @contextlib.contextmanager
 def recorded_plans():
     """Collects the plan of every op that is lowered in the block, by the op's name."""
-    plans, plan = [], ConvCall.plan
+    plans, plan, run = [], ConvCall.plan, Compilation.run
 
     def record(call, problem):
         plans.append((problem.op, plan(call, problem)))
         return plans[-1][1]
 
-    with mock.patch.object(ConvCall, "plan", record):
+    def unrecorded(compilation, jaxpr):
+        """The compiler asks for plans too, before anything is lowered."""
+        with mock.patch.object(ConvCall, "plan", plan):
+            return run(compilation, jaxpr)
+
+    with (
+        mock.patch.object(ConvCall, "plan", record),
+        mock.patch.object(Compilation, "run", unrecorded),
+    ):
         yield plans
 
 

@@ -8,7 +8,7 @@ from types import ModuleType
 _FORMER_MODULES = {
     "jconv._activations": "jconv",
     "jconv._conv": "jconv",
-    "jconv._explain": "jconv._src.ops.explain",
+    "jconv._explain": "jconv._src.graph.explain",
     "jconv._gradients": "jconv",
     "jconv._padding": "jconv",
     "jconv._patches": "jconv",

@@ -1,7 +1,6 @@
 """The defaults that `jconv.options` sets."""
 
 import os
-import re
 from typing import NamedTuple
 
 import jax
@@ -10,6 +9,9 @@ import jax
 class Options(NamedTuple):
     algorithm: str | None  # Preferred wherever it does not decline.
     native: bool
+    # Not the user's, but what is known of the program around an op. A kernel's price depends on it.
+    calls: float = 1  # Of kernels, in one run of the program. Endless for an op traced in a loop.
+    in_loop: bool = False  # In the finished program, which only the compiler sees.
 
 
 def _native_by_default() -> bool:
@@ -21,17 +23,3 @@ def _native_by_default() -> bool:
 
 # Each thread has its own value, which is part of the key of jit's cache.
 current = jax.make_user_context(Options(algorithm=None, native=_native_by_default()))
-
-
-def scope_name(options: Options) -> str:
-    """Equations carry this, so that `accelerate` can tell under which options each was traced."""
-    return f"jconv.options({options.algorithm},{options.native})"
-
-
-def named_in(scope: str) -> Options | None:
-    found = re.findall(r"jconv\.options\((\w+),(\w+)\)", scope)
-    return (
-        Options(None if found[-1][0] == "None" else found[-1][0], found[-1][1] == "True")
-        if found
-        else None
-    )

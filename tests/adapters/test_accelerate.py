@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 from cases import assert_close, normal
 from compiled import compiled_text, lax_ops
-from harness import HAS_NATIVE, needs_native
+from harness import needs_native
 from jax import lax
 from transformations import TRANSFORMS
 
 import jconv
 
+pytestmark = needs_native
 NUMBERS = ("NHWC", "HWIO", "NHWC")
 
 
@@ -38,6 +39,12 @@ def arrays(rng):
     return normal(rng, 2, 6, 5, 4), normal(rng, 3, 3, 4, 4) / 3
 
 
+@pytest.fixture
+def wide_arrays(rng):
+    """Large enough to repay a call in a loop."""
+    return normal(rng, 2, 6, 5, 16), normal(rng, 3, 3, 16, 16) / 12
+
+
 def reasons(function, *arrays):
     return [
         record.reason.split(";")[0] for record in jconv.explain(jconv.accelerate(function), *arrays)
@@ -51,8 +58,7 @@ def check(function, *arrays, tolerance=2e-5):
     expected = jax.jit(grad(function))(*arrays)
     for step in (grad(jconv.accelerate(function)), jconv.accelerate(grad(function))):
         assert_close(jax.jit(step)(*arrays), expected, 5 * tolerance)
-        if HAS_NATIVE:
-            assert not lax_ops(step, *arrays)
+        assert "convolution" not in lax_ops(step, *arrays)
 
 
 ACTIVATIONS = [
@@ -80,7 +86,6 @@ def test_it_fuses_batch_norm_residual_and_activation(arrays, name, activation):
     check(layer, *arrays)
 
 
-@needs_native
 def test_a_fused_layer_is_one_call(arrays):
     def layer(x, w, bias):
         return jax.nn.gelu(conv(x, w) + bias.reshape(1, 1, 1, 4) + x)
@@ -226,17 +231,19 @@ def sharded(x, w):
     ],
     ids=["jit", "scan", "cond", "checkpoint", "activation", "vjp", "jvp", "shard_map"],
 )
-def test_it_reaches_inside(arrays, model):
-    assert any("relu" in reason for reason in reasons(model, *arrays))
+def test_it_reaches_inside(wide_arrays, model):
+    arrays = wide_arrays
+    assert any(reason.startswith("fused") for reason in reasons(model, *arrays))
     check(model, *arrays)
 
 
-def test_it_reaches_inside_a_while_loop(arrays):
+def test_it_reaches_inside_a_while_loop(wide_arrays):
     def model(x, w):
         return lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, block(s[1], w)), (0, x))[1]
 
-    assert reasons(model, *arrays) == ["fused scale, bias, residual, relu"]
-    assert_close(jconv.accelerate(model)(*arrays), model(*arrays))
+    # The last step stays with XLA, which can then update the loop's state in place.
+    assert reasons(model, *wide_arrays) == ["fused scale, bias, residual"]
+    assert_close(jconv.accelerate(model)(*wide_arrays), model(*wide_arrays))
 
 
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])

@@ -16,7 +16,7 @@ from cases import reorder_weight, to_layout
 
 from jconv._src.backends.native.runtime import handler, host
 from jconv._src.backends.native.runtime.xla_ffi import Api, Frame
-from jconv._src.core.epilogue import NO_EPILOGUE
+from jconv._src.core.formula import IDENTITY
 from jconv._src.core.geometry import Geometry
 from jconv._src.core.plan import Plan
 from jconv._src.core.problem import ARRAYS, Problem
@@ -139,7 +139,7 @@ class Task:
     case: object
     op: str
     dtype: object = np.float32
-    epilogue: object = NO_EPILOGUE
+    epilogue: object = IDENTITY
     bias: object = None
 
     def stored(self, name, array):

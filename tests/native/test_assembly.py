@@ -11,7 +11,7 @@ from jconv._src.backends.native.codegen.vectors import Simd
 from jconv._src.backends.native.kernels.epilogues import Finish
 from jconv._src.backends.native.kernels.product import MAX_VECTORS, Block, Product
 from jconv._src.backends.native.runtime.jit import Compiler
-from jconv._src.core.epilogue import NO_EPILOGUE
+from jconv._src.core.formula import IDENTITY
 
 pytestmark = needs_native
 INNERMOST_LOOP = re.compile(r"^(\.LBB\w+):\n((?:\t[^j].*\n)*)\tj\w+\t\1\n", re.M)
@@ -24,7 +24,7 @@ def test_a_products_sums_stay_in_their_registers(lanes, vectors):
     if simd.width > widest_vectors():
         pytest.skip("this CPU has no such x86 vectors")
     block = Block.best(cpu, simd, vectors * lanes)
-    text = write(Product(simd, block, Finish(NO_EPILOGUE, simd.dtype)), "product")
+    text = write(Product(simd, block, Finish(IDENTITY, simd.dtype)), "product")
     bodies = [body for _, body in INNERMOST_LOOP.findall(Compiler().assembly(text))]
     loops = [body for body in bodies if "vfmadd" in body]
     assert len(loops) == 4  # Two heights, each with and without prefetching.

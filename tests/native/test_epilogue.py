@@ -14,7 +14,7 @@ from layers import SEEDS, random_layer, with_random_tile
 from transformations import TRANSFORMS
 
 import jconv
-from jconv._src.core.epilogue import PER_CELL, Epilogue, Step
+from jconv._src.core.formula import OPERAND, Formula, Operand, Term
 
 pytestmark = needs_native
 
@@ -40,7 +40,7 @@ every_activation = pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 def test_every_kernel_applies_it(rng, activation, lanes):
     for name, last in zip(NATIVE, (False, False, True, True), strict=True):
         case = layer(rng, (1, 19, 9, 21), (19, 1, 3, 3), padding=1, groups=19, last=last)
-        task = Task(case, "conv", epilogue=Epilogue.of(True, activation), bias=normal(rng, 19))
+        task = Task(case, "conv", epilogue=Formula.of(1, activation), bias=normal(rng, 19))
         result = task.run(task.plan(name, cpu_with(lanes)).recipe)
         assert_close(result, ACTIVATIONS[activation](task.expected()))
 
@@ -141,7 +141,7 @@ def test_any_float_type_makes_any_other(rng, dtype, out_dtype):
 
 def test_a_tile_with_one_channel_of_each_group_gets_its_own_bias(rng):
     case = layer(rng, (1, 40, 50), (80, 1, 3), groups=40, last=True)
-    task = Task(case, "conv", epilogue=Epilogue.of(bias=True), bias=normal(rng, 80))
+    task = Task(case, "conv", epilogue=Formula.of(1), bias=normal(rng, 80))
     recipe = task.plan("planar", cpu_with(8)).recipe
     form = replace(recipe.schedule.form, made_at_once=1)
     schedule = type(recipe.schedule)(form, (40, 1, *form.view.sizes[2:]))
@@ -170,8 +170,9 @@ def test_the_error_functions_are_accurate(name, dtype):
 @pytest.mark.parametrize("seed", SEEDS[::3])
 def test_every_kernel_reads_a_residual_at_its_own_cell(seed):
     rng = np.random.default_rng(seed)
-    steps = Step(PER_CELL, detail="float16"), Step("max", (0, 1))
-    task = Task(random_layer(rng), ["conv", "data_grad"][seed % 2], epilogue=Epilogue(steps))
+    case, terms = random_layer(rng), (Term(OPERAND), Term("max", (0, 1)))
+    formula = Formula(terms, (Operand(tuple(range(case.x.ndim)), "float16"),))
+    task = Task(case, ["conv", "data_grad"][seed % 2], epilogue=formula)
     residual = normal(rng, *task.problem.shapes[2]).astype(np.float16)
     residual.flat[0] = np.nan
     expected = np.maximum(task.expected(), residual)

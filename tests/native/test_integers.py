@@ -15,7 +15,7 @@ from plans import recorded_plans
 
 import jconv
 from jconv import quant
-from jconv._src.core.epilogue import Requantization
+from jconv._src.core.requantization import Requantization
 
 pytestmark = needs_native
 INT32 = np.iinfo(np.int32)

@@ -9,8 +9,8 @@ from cases import assert_close, integers, layer, normal
 from harness import NATIVE, Task, cpu_with, native_recipes, needs_native, run_program
 from layers import SEEDS, random_layer, with_random_tile
 
-from jconv._src.backends.native.schedules.forward import WeightSource
-from jconv._src.core.epilogue import Epilogue
+from jconv._src.backends.native.pipeline.forward import WeightSource
+from jconv._src.core.formula import Formula
 
 pytestmark = needs_native
 TOLERANCES = {np.float32: 1e-5, np.float64: 1e-13, np.float16: 2**-10, jnp.bfloat16: 2**-7}
@@ -25,7 +25,7 @@ def test_random_layers(seed):
         task, floor = Task(case, op, dtype), -np.inf
         if made is not None and seed % 2:
             bias = normal(rng, made.shape[1]).astype(task.problem.sum_dtype)
-            task = replace(task, epilogue=Epilogue.of(bias=True, activation="relu"), bias=bias)
+            task = replace(task, epilogue=Formula.of(1, "relu"), bias=bias)
             floor = 0
         sums = task.expected()
         expected, scale = np.maximum(sums, floor), np.abs(sums).max()
@@ -52,7 +52,7 @@ def test_float_data_with_8_bit_weights(seed):
         case.w = ((steps.reshape(groups, -1, *steps.shape[1:]) - zero) * scale).reshape(steps.shape)
         task = Task(case, op)
         dtypes = np.dtype("f"), steps.dtype
-        problem = replace(task.problem, operand_dtypes=dtypes, epilogue=Epilogue(dequantizes=True))
+        problem = replace(task.problem, operand_dtypes=dtypes, dequantizes=True)
         data = task.stored("x", case.x if op == "conv" else case.y)
         operands = data, task.stored("w", steps), zero.ravel(), scale.ravel()
         for recipe in native_recipes(problem, cpu):

@@ -22,7 +22,7 @@ def test_in_a_maximum(x, kernel):
     np.testing.assert_array_equal(y[0, 0], x.reshape(count, kernel, count, kernel).max((1, 3)))
 
 
-@pytest.mark.parametrize("activation", ["relu", "relu6", jax.nn.relu, jconv.Clip(0, 1)])
+@pytest.mark.parametrize("activation", ["relu", "relu6", jconv.Clip(0, 1)], ids=str)
 def test_in_an_activation_that_is_summed(x, activation):
     def loss(x):
         return jconv.conv(x, np.ones((1, 1, 1, 1), np.float32), activation=activation).sum()

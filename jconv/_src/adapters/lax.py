@@ -13,10 +13,9 @@ from jax.lax import conv_general_dilated as plain_conv
 from jax.lax import conv_transpose as plain_transpose
 from jax.typing import DTypeLike
 
-from jconv._src.adapters.rewriting import convolutions_of
 from jconv._src.arguments.entry import as_operand, static_options
-from jconv._src.compat import jaxprs
 from jconv._src.errors import names_errors
+from jconv._src.graph.capture import by_own_ops
 
 
 @names_errors
@@ -134,4 +133,4 @@ def _static(**options: Any) -> tuple[tuple[str, Any, Any], ...]:
 @partial(jax.jit, static_argnums=(0, 1))
 def _route(function: Any, static: tuple[tuple[str, Any, Any], ...], x: Array, w: Array) -> Array:
     plain = partial(function, **{name: value for name, value, _ in static})
-    return jaxprs.rewritten(plain, convolutions_of, x, w)
+    return by_own_ops(plain, x, w)

@@ -37,8 +37,6 @@ def read_activation(activation: Activation, dtype: np.dtype) -> Any:
             f"activation={activation!r} is unknown. Use one of {', '.join(map(repr, NAMED))}, "
             "jconv.Clip, jconv.LeakyRelu or a function."
         )
-    if function is jax.nn.relu or function is jax.nn.relu6:
-        function = relu if function is jax.nn.relu else relu6
     if jnp.issubdtype(dtype, jnp.integer):
         return _for_integers(function, dtype)
     ordered = function in (relu, relu6) or isinstance(function, Clip | LeakyRelu)

@@ -1,8 +1,10 @@
 """The door of every public op: arguments become hashable, and the body runs under `jax.jit`."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from math import inf
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -12,8 +14,10 @@ from jax.sharding import NamedSharding
 
 from jconv._src import compat
 from jconv._src.arguments.activations import AwaitingActivation, activate_later, is_callers_function
+from jconv._src.compat import traces
 from jconv._src.compat.shards import with_auto_axes
 from jconv._src.errors import BadTypeError, BadValueError, TooLargeError, check_size, names_errors
+from jconv._src.options import current
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -65,7 +69,8 @@ def public_op(
             own: Any = given.get("activation")
             if is_callers_function(own):
                 given["activation"] = activate_later
-            result = compiled(static_options(given), operands)
+            with _counting_loops():
+                result = compiled(static_options(given), operands)
             if not is_callers_function(own):
                 return result
             return jax.tree.map(
@@ -77,6 +82,13 @@ def public_op(
         return names_errors(call)
 
     return decorate
+
+
+def _counting_loops() -> contextlib.AbstractContextManager[Any]:
+    """In a loop, the price of calling a kernel is paid again and again."""
+    if not traces.is_in_loop():
+        return contextlib.nullcontext()
+    return current(current.value._replace(calls=inf))
 
 
 def as_operand(name: str, value: Any) -> Any:

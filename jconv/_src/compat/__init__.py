@@ -6,11 +6,18 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array, lax
+from jax._src import array as _array
+from jax._src.core import valid_jaxtype
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend import core
 
 # Before, XLA's CPU back end fuses across optimization barriers.
 BARRIERS_STOP_FUSION = jax.__version_info__ >= (0, 11)
+# Before, it vectorizes a short convolution inside a loop at any rank, and not only in 1-D.
+VECTORIZES_ANY_STENCIL = jax.__version_info__ < (0, 11)
+
+ARRAY = _array.ArrayImpl  # The class of a concrete array.
+is_jax_type = valid_jaxtype
 
 
 def is_traced(value: Any) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +17,6 @@ _PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu", None: "other"}
 
 Primitive = core.Primitive
 _jet_rules: dict[Any, Any] = jet.jet_rules
-is_lowering_an_op = ContextVar("is_lowering_an_op", default=False)
 
 
 class Lowering(NamedTuple):
@@ -30,6 +28,45 @@ class Lowering(NamedTuple):
     partitioned: bool = False  # The compiler shares the arrays out among several devices.
     knows_shards: bool = True  # Whether `on_shards` or shard_map gives a device its share.
 
+    def at(self, equation: Any) -> "Lowering":
+        """For an equation of the program, which may lie in a shard_map."""
+        with equation.ctx.manager:
+            mesh = jax.sharding.get_abstract_mesh()
+        if not mesh.manual_axes:
+            return self
+        is_whole = set(mesh.axis_names) <= set(mesh.manual_axes)
+        return self._replace(one_device=False, partitioned=False, knows_shards=is_whole)
+
+
+def define_lowered(
+    name: str,
+    result_type: Callable[..., Any],
+    body: Callable[..., Any],
+    multiple_results: bool = False,
+) -> Primitive:
+    """A primitive with one parameter, `call`, that lowers to `body(lowering, call, *arrays)`."""
+    primitive = core.Primitive(name)
+    primitive.multiple_results = multiple_results
+
+    def lower(platform: str | None, context: Any, *operands: Any, call: Any) -> Any:
+        module = context.module_context
+        lowering = lowering_in(platform, module.axis_context, module.lowering_parameters.for_export)
+        # The body's loops start from zeros, which vary over no mesh axis: forget those types.
+        invariant = jax.sharding.ManualAxisType()
+        context = context.replace(
+            avals_in=[aval.update(manual_axis_type=invariant) for aval in context.avals_in]
+        )
+        with wide_enough(*context.avals_in, *context.avals_out):
+            rule = mlir.lower_fun(partial(body, lowering, call), multiple_results)
+            return rule(context, *operands)
+
+    dispatch.prim_requires_devices_during_lowering.add(primitive)  # For custom_partitioning.
+    primitive.def_impl(partial(dispatch.apply_primitive, primitive))
+    primitive.def_abstract_eval(result_type)
+    for platform in _PLATFORMS:
+        mlir.register_lowering(primitive, partial(lower, platform), platform=platform)
+    return primitive
+
 
 def define_primitive(
     name: str,
@@ -37,35 +74,11 @@ def define_primitive(
     body: Callable[..., Array],
     batched: Callable[..., tuple[Array, int]],
 ) -> Primitive:
-    """A primitive with one parameter, `call`, that lowers to `body(lowering, call, *arrays)`."""
-    primitive = core.Primitive(name)
-
-    def lower(platform: str, context: Any, *operands: Any, call: Any) -> Any:
-        lowering = lowering_of(platform, context)
-        token = is_lowering_an_op.set(True)
-        try:
-            return lower_as(partial(body, lowering, call), context, *operands)
-        finally:
-            is_lowering_an_op.reset(token)
-
-    dispatch.prim_requires_devices_during_lowering.add(primitive)  # For custom_partitioning.
-    primitive.def_impl(partial(dispatch.apply_primitive, primitive))
-    primitive.def_abstract_eval(result_type)
-    for platform, known_as in _PLATFORMS.items():
-        mlir.register_lowering(primitive, partial(lower, known_as), platform=platform)
+    """The same, for a primitive that JAX's transformations and tools get to see."""
+    primitive = define_lowered(name, result_type, body)
     batching.primitive_batchers[primitive] = _keeping_64_bits(batched)
     checkify.error_checks[primitive] = partial(checkify.nan_error_check, primitive)
     return primitive
-
-
-def lower_as(function: Callable[..., Array], context: Any, *operands: Any) -> Any:
-    # The function's loops start from zeros, which vary over no mesh axis: forget those types.
-    invariant = jax.sharding.ManualAxisType()
-    context = context.replace(
-        avals_in=[aval.update(manual_axis_type=invariant) for aval in context.avals_in]
-    )
-    with wide_enough(*context.avals_in, *context.avals_out):
-        return mlir.lower_fun(function, multiple_results=False)(context, *operands)
 
 
 def wide_enough(*types: Any) -> contextlib.AbstractContextManager[Any]:
@@ -85,17 +98,16 @@ def _keeping_64_bits(rule: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def lowering_of(platform: str, context: Any) -> Lowering:
-    module = context.module_context
-    axes = module.axis_context
+def lowering_in(platform: str | None, axes: Any, exporting: bool) -> Lowering:
+    """From JAX's name of the platform and its axis context."""
     devices, manual = getattr(axes, "num_devices", None), getattr(axes, "manual_axes", ())
     mesh_axes = axes.mesh.axis_names if hasattr(axes, "mesh") else ()
     partitioned = devices is not None and devices > 1
     has_mesh = partitioned and axes.device_assignment and axes.abstract_mesh is not None
     return Lowering(
-        platform,
+        _PLATFORMS.get(platform, "other"),
         one_device=devices == 1,
-        exporting=module.lowering_parameters.for_export,
+        exporting=exporting,
         partitioned=partitioned,
         knows_shards=bool(has_mesh) if partitioned else set(mesh_axes) <= set(manual),
     )

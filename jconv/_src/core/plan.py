@@ -26,6 +26,13 @@ class Plan:
     reason: str = ""  # Why it was chosen, in one line.
     cost: float = inf  # Comparable within a back end. Infinite for a plan that must be named.
 
+    def __str__(self) -> str:
+        head, schedule = (
+            f"{self.algorithm} ({self.backend})",
+            getattr(self.recipe, "schedule", None),
+        )
+        return f"{head}: {self.reason}" + (f"\n{schedule}" if schedule else "")
+
 
 class Algorithm(Protocol):
     """A module with these names is an algorithm."""
@@ -42,4 +49,4 @@ class Zeros:
 
     def __call__(self, p: Problem, target: Target, *arrays: Array) -> Array:
         sums = jnp.zeros(p.shapes[2], p.sum_dtype)
-        return p.epilogue.apply(p.geometry, sums, arrays[2:])
+        return p.epilogue.evaluate(sums, *arrays[2:])[0]

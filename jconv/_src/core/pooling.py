@@ -83,6 +83,16 @@ class Pooling:
         return range(self.first_axis, self.first_axis + len(self.spans))
 
     @property
+    def three_spans(self) -> tuple[Span, ...]:
+        """With axes of one cell in front, for a pooling on up to three."""
+        return (Span(1, 1, (0, 1)),) * (3 - len(self.spans)) + self.spans
+
+    @property
+    def tiles_the_image(self) -> bool:
+        """Whether each window begins where the one before it ends."""
+        return all(n.shares == n.dilation == 1 and n.overhang == 0 for n in self.spans)
+
+    @property
     def taps(self) -> int:
         """The most that a window visits."""
         skips_padding = self.reduction != "lax_max"

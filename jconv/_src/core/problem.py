@@ -37,7 +37,9 @@ class Problem:
     precision: Precision
     causal: bool  # No result may depend on a later sample, not even by rounding.
     weight_order: str  # Of O (y channels), I (x channels per group) and K (the kernel).
-    epilogue: Any  # An Epilogue, or for quantized operands a Requantization.
+    epilogue: Any  # A Formula, or for quantized operands a Requantization.
+    # The weight is 8-bit, and its zero point and scale follow the epilogue's operands.
+    dequantizes: bool = False
 
     @property
     def x_shape(self) -> Ints:

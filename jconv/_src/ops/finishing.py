@@ -12,7 +12,7 @@ from jconv._src.arguments.operands import check_bias_shape, result_dtype
 from jconv._src.arguments.qarray import QArray
 from jconv._src.core.activations import Activation, as_function
 from jconv._src.core.dtypes import accumulation_dtype, common_dtype
-from jconv._src.core.epilogue import Epilogue
+from jconv._src.core.formula import Formula
 from jconv._src.core.geometry import Geometry
 from jconv._src.core.layouts import per_channel
 from jconv._src.ops.layer import Layer
@@ -61,16 +61,14 @@ class Finishing:
         if self.is_integer or layer.adds_borders(layer.forward_op, g):
             return self.finish(g, self.sums(layer, g, x, w), restore_batch)
         x, w, *extras = self._operands(layer, x, w)
-        dequantizes = bool(extras)
+        dequantizes, bias_axis = bool(extras), None if self.bias is None else g.channel_axis
         if self.bias is not None:
             check_bias_shape(self.bias.shape, layer.output_channels(w))
-            extras.append(self.bias.reshape(-1).astype(self.sum_dtype))
+            extras.insert(0, self.bias.reshape(-1).astype(self.sum_dtype))
         waits = self.activation is activate_later
-        epilogue = Epilogue.of(
-            self.bias is not None, None if waits else self.activation, dequantizes
-        )
+        epilogue = Formula.of(bias_axis, None if waits else self.activation)
         dtype = self.sum_dtype if waits else self.dtype
-        y = restore_batch(layer.fused(g, x, w, dtype, epilogue, *extras))
+        y = restore_batch(layer.fused(g, x, w, dtype, epilogue, *extras, dequantizes=dequantizes))
         return AwaitingActivation(y, None, self.dtype) if waits else y
 
     def finish(

@@ -33,7 +33,7 @@ from jconv._src.arguments.windows import (
 from jconv._src.core.geometry import Geometry
 from jconv._src.errors import BadValueError
 from jconv._src.ops.layer import Layer
-from jconv._src.primitives.biases import summed
+from jconv._src.primitives.sums import summed
 
 
 @public_op("dy", "weight")

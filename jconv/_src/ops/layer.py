@@ -33,7 +33,7 @@ from jconv._src.arguments.windows import (
 )
 from jconv._src.compat import surely
 from jconv._src.core.dtypes import accumulation_dtype
-from jconv._src.core.epilogue import NO_EPILOGUE, Epilogue
+from jconv._src.core.formula import IDENTITY, Formula
 from jconv._src.core.geometry import Geometry, Ints, Modes
 from jconv._src.core.layouts import axes_of, permuted_shape, swap_letters
 from jconv._src.core.problem import Op
@@ -139,7 +139,14 @@ class Layer:
             )
 
     def call(
-        self, op: Op, g: Geometry, a: Array, b: Array, dtype: np.dtype, epilogue: Any = NO_EPILOGUE
+        self,
+        op: Op,
+        g: Geometry,
+        a: Array,
+        b: Array,
+        dtype: np.dtype,
+        epilogue: Any = IDENTITY,
+        dequantizes: bool = False,
     ) -> ConvCall:
         before, after = (surely(partial(operator.gt, amount, 0)) for amount in g.padding[0])
         call = ConvCall(
@@ -153,6 +160,7 @@ class Layer:
             weight_order=self.weight_order,
             options=self.options,
             epilogue=epilogue,
+            dequantizes=dequantizes,
         )
         if self.algorithm is not None:  # A refusal should come now, not when lowering.
             choose(call.problem(op, a, b), unlowered_target(), self.algorithm, self.options)
@@ -188,11 +196,18 @@ class Layer:
         return self.run(self.forward_op, g, x, w, dtype)
 
     def fused(
-        self, g: Geometry, x: Array, w: Array, dtype: np.dtype, epilogue: Epilogue, *extras: Array
+        self,
+        g: Geometry,
+        x: Array,
+        w: Array,
+        dtype: np.dtype,
+        epilogue: Formula,
+        *extras: Array,
+        dequantizes: bool,
     ) -> Array:
         """The forward op with an epilogue, for a layer that adds no borders afterwards."""
         x = self.padded(self.forward_op, g, x)
-        call = self.call(self.forward_op, g, x, w, dtype, epilogue)
+        call = self.call(self.forward_op, g, x, w, dtype, epilogue, dequantizes)
         return layers.layer(call, x, w, *extras)
 
     def per_output_channel(self, weight: QArray) -> list[Array] | None:

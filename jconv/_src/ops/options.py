@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-import jax
-
 from jconv._src.arguments.windows import read_flag, read_name
+from jconv._src.compat import hook
+from jconv._src.compat.marks import Marks, marked
 from jconv._src.errors import BadValueError, names_errors
-from jconv._src.options import current, scope_name
+from jconv._src.options import current
 from jconv._src.planning.algorithms import by_name
 
 
@@ -50,5 +50,9 @@ def options(*, algorithm: Any = ..., native: Any = ...) -> AbstractContextManage
 @contextlib.contextmanager
 def _changed(changes: dict[str, Any]) -> Iterator[None]:
     changed = current.value._replace(**changes)
-    with current(changed), jax.named_scope(scope_name(changed)):
+    # jconv's own ops read the options as they are traced, and the compiler reads the marks.
+    with (
+        current(changed),
+        marked(Marks(changed)) if hook.is_installed() else contextlib.nullcontext(),
+    ):
         yield

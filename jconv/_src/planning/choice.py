@@ -6,8 +6,9 @@ from dataclasses import replace
 from math import inf, prod
 
 from jconv._src.backends.native.limits import why_not_native
-from jconv._src.backends.xla import fft
+from jconv._src.backends.xla import costs, fft
 from jconv._src.backends.xla import pooling as xla_pooling
+from jconv._src.core import rates
 from jconv._src.core.plan import Algorithm, Plan
 from jconv._src.core.pooling import PoolProblem
 from jconv._src.core.problem import Problem, nominal
@@ -17,6 +18,7 @@ from jconv._src.options import Options
 from jconv._src.planning.algorithms import XLA, by_name, native
 
 FAR_FASTER = 4
+XLA_IS_CHEAPER = "XLA's own is estimated to be cheaper"
 
 
 def choose(p: Problem, target: Target, demanded: str | None, options: Options) -> Plan:
@@ -29,9 +31,21 @@ def choose(p: Problem, target: Target, demanded: str | None, options: Options) -
         raise BadValueError(
             f"algorithm={name!r} cannot run this case: {plan}. Leave algorithm=None to choose."
         )
-    best = _automatic(p, target)
+    best = _automatic(p, target, options)
     notes = [best.reason, plan and f"{name!r} declines: {plan}", _fft_advice(p)]
     return replace(best, reason="; ".join(filter(None, notes)))
+
+
+def is_surely_native(p: Problem, target: Target, demanded: str | None, options: Options) -> bool:
+    """Where that is plain without a search for tiles, which can then overlap with LLVM's work."""
+    return not (
+        demanded
+        or options.algorithm
+        or p.is_empty
+        or why_not_native(p, _permitted(target, options))
+        or _why_fused_is_better(p)
+        or _may_loop(options)
+    )
 
 
 def _fft_advice(p: Problem) -> str | None:
@@ -45,7 +59,28 @@ def choose_pooling(p: PoolProblem, target: Target, options: Options) -> Plan:
     from jconv._src.backends.native import pooling  # On first use, as in `native`.
 
     plan = pooling.plan(p, _permitted(target, options))
-    return plan if isinstance(plan, Plan) else Plan("lax", "xla", xla_pooling.pool, plan)
+    if isinstance(plan, str):
+        return Plan("lax", "xla", xla_pooling.pool, plan)
+    if not _xla_wins(costs.pooling_cycles(p), plan, options):
+        return plan
+    if p.op == "spread" and p.pooling.tiles_the_image and not p.pooling.is_max:
+        return Plan("repeat", "xla", xla_pooling.repeat, XLA_IS_CHEAPER)
+    return Plan("lax", "xla", xla_pooling.pool, XLA_IS_CHEAPER)
+
+
+def choose_row_sums(p: PoolProblem, target: Target, options: Options) -> Plan | None:
+    """The kernel that begins a sum over all rows, unless XLA's own sum is cheaper."""
+    from jconv._src.backends.native import pooling
+
+    plan = pooling.plan(p, _permitted(target, options))
+    if isinstance(plan, str) or _xla_wins(costs.column_sum_cycles(p), plan, options):
+        return None
+    return plan
+
+
+def _xla_wins(cycles: float, native_plan: Plan, options: Options) -> bool:
+    """A kernel has the price of a call. What a program's launch hides of that does not count."""
+    return cycles + rates.LAUNCH_CYCLES / options.calls < native_plan.cost + rates.CALL_CYCLES
 
 
 def _permitted(target: Target, options: Options) -> Target:
@@ -53,21 +88,39 @@ def _permitted(target: Target, options: Options) -> Target:
     return target if options.native else replace(target, native=reason)
 
 
-def _automatic(p: Problem, target: Target) -> Plan:
-    """The cheapest native plan, or else the cheapest of XLA's."""
+def _automatic(p: Problem, target: Target, options: Options) -> Plan:
+    """The cheapest native plan, unless XLA beats it; or else the cheapest of XLA's."""
     obstacle = why_not_native(p, target) or _why_fused_is_better(p)
     if obstacle is None:
         # Under "highest", an example's bits must not depend on the rest of its batch.
         alone = replace(p, batch=1) if p.is_strict and p.op != "weight_grad" else p
         for best in _cheapest_first(native(), alone, target):
             if isinstance(plan := by_name()[best.algorithm].plan(p, target), Plan):
-                return replace(plan, reason=best.reason)
+                return _cheaper_in_xla(p, target, plan, options) or replace(
+                    plan, reason=best.reason
+                )
         obstacle = "no native kernel's scratch is small enough"
     for plan in _cheapest_first(XLA, p, target):
         return replace(plan, reason=f"{obstacle}; {plan.reason}")
     raise BadValueError(
         "a GPU runs an integer convolution only with known sizes. Export for a CPU."
     )
+
+
+def _may_loop(options: Options) -> bool:
+    return options.in_loop or options.calls == inf
+
+
+def _cheaper_in_xla(p: Problem, target: Target, plan: Plan, options: Options) -> Plan | None:
+    """Never for integers or under "highest", whose bits the kernels vouch for."""
+    if p.is_integer or p.is_strict or not _may_loop(options):
+        return None
+    if not _xla_wins(costs.looped_cycles(p, options.in_loop), plan, options):
+        return None
+    lies_as_a_matrix = p.geometry.channels_last or prod(p.geometry.grid) == 1
+    name = "matmul" if costs.is_matrix_product(p) and lies_as_a_matrix else "lax"
+    found = by_name()[name].plan(p, target)
+    return replace(found, reason=XLA_IS_CHEAPER) if isinstance(found, Plan) else None
 
 
 def _why_fused_is_better(p: Problem) -> str | None:

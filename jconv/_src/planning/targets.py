@@ -1,7 +1,5 @@
 """From what JAX knows of a program to a Target."""
 
-import jax
-
 from jconv._src.backends.native.runtime import host
 from jconv._src.compat.primitives import Lowering
 from jconv._src.core.target import Cpu, Target
@@ -20,11 +18,6 @@ def target_of(lowering: Lowering) -> Target:
     return Target(
         lowering.platform, lowering.one_device, lowering.exporting, native, lowering.partitioned
     )
-
-
-def default_target() -> Target:
-    """That of a program for JAX's default device."""
-    return target_of(Lowering(jax.default_backend()))
 
 
 def unlowered_target() -> Target:

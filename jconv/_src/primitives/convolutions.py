@@ -16,11 +16,12 @@ from jax import Array, lax
 
 from jconv._src.compat.shards import on_shards
 from jconv._src.core.dtypes import accumulation_dtype, common_dtype
-from jconv._src.core.epilogue import NO_EPILOGUE, PER_CELL, Requantization
+from jconv._src.core.formula import IDENTITY
 from jconv._src.core.geometry import Geometry, Ints
 from jconv._src.core.layouts import axes_of, permuted_shape, split_axis
 from jconv._src.core.plan import Plan
 from jconv._src.core.problem import ARRAYS, Op, Precision, Problem
+from jconv._src.core.requantization import Requantization
 from jconv._src.options import Options
 from jconv._src.planning.choice import choose
 from jconv._src.primitives.linear_op import Call, LinearOp, MappedAxes
@@ -35,7 +36,8 @@ class ConvCall(Call):
     options: Options
     causal: bool
     weight_order: str
-    epilogue: Any = NO_EPILOGUE  # As in Problem.
+    epilogue: Any = IDENTITY  # This and the next are as in Problem.
+    dequantizes: bool = False
 
     @property
     def forward_op(self) -> Op:
@@ -61,13 +63,14 @@ class ConvCall(Call):
             causal=self.causal,
             weight_order=self.weight_order,
             epilogue=self.epilogue,
+            dequantizes=self.dequantizes,
         )
 
     def product_dtype(self, first: np.dtype, second: np.dtype) -> np.dtype:
         """The dtype in which to multiply. Operands differ only where one is a cotangent."""
         if isinstance(self.epilogue, Requantization):
             return np.dtype(np.int8)
-        if self.epilogue.dequantizes:
+        if self.dequantizes:
             return accumulation_dtype(first)
         accelerated = self.target.platform != "cpu"
         if accelerated and self.dtype == jnp.bfloat16 and self.dtype in (first, second):
@@ -109,8 +112,8 @@ def _run_on_shards(p: Problem, call: ConvCall, *arrays: Array) -> Array:
     if p.epilogue:  # It needs whole sums.
         sizes = {name: sizes[name] for name in ("n", made)}
     extras = [
-        factors[result] if step.op == PER_CELL else {0: made} if array.ndim else {}
-        for step, array in zip(call.epilogue.reads, arrays[2:], strict=True)
+        factors[result] if array.ndim > 1 else {0: made} if array.ndim else {}
+        for array in arrays[2:]
     ]
 
     def on_shard(first: Array, *rest: Array) -> Array:

@@ -1,11 +1,11 @@
-"""A convolution or a transposed one with its epilogue, as one primitive that a kernel can run.
+"""One of jconv's own layers with its bias and activation, as one primitive that a kernel can run.
 
-JAX's transformations see through it, to the linear op and the epilogue that define it.
+So it is one call even in a program that the compiler never sees.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -13,21 +13,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jconv._src import compat
-from jconv._src.compat import jaxprs
-from jconv._src.compat.jaxprs import Jaxpr
 from jconv._src.compat.primitives import Lowering, define_as, define_primitive
-from jconv._src.core.epilogue import NO_EPILOGUE
-from jconv._src.core.layouts import along_weight, axes_of, split_axis
+from jconv._src.core.activations import as_function
+from jconv._src.core.formula import IDENTITY, Formula
+from jconv._src.core.layouts import along_weight, axes_of, per_channel, split_axis
 from jconv._src.planning.targets import target_of
-from jconv._src.primitives.biases import with_repeats
 from jconv._src.primitives.convolutions import OPS, ConvCall, run
-from jconv._src.primitives.fusion import FusedCall, fuse
 from jconv._src.primitives.linear_op import PREFIX, MappedAxes, result_type
+from jconv._src.primitives.sums import repeated
+
+LAYER = PREFIX + "layer"
 
 
 def layer(call: ConvCall, x: Array, w: Array, *extras: Array) -> Array:
-    """The epilogue's operands come in the dtype of the sums."""
-    if not call.epilogue:
+    """Any bias, and then an 8-bit weight's zero point and scale, come in the dtype of the sums."""
+    if not (call.epilogue or call.dequantizes):
         return OPS[call.forward_op](call, x, w)
     return _primitive.bind(*compat.vary_alike((x, w, *extras)), call=call)
 
@@ -35,28 +35,25 @@ def layer(call: ConvCall, x: Array, w: Array, *extras: Array) -> Array:
 def _with_float_weight(
     op: Callable[..., Array], call: ConvCall, x: Array, w: Array, *extras: Array
 ) -> Array:
-    (zero_point, scale, *rest), g, order = extras, call.geometry, call.weight_order
+    (*bias, zero_point, scale), g, order = extras, call.geometry, call.weight_order
     spread = partial(
         along_weight, order=order, ndim=w.ndim, groups=g.groups, made="OI"[call.transposed]
     )
     steps = split_axis(w, axes_of(order, w.ndim)["O"][0], g.groups).astype(scale.dtype)
     w = ((steps - spread(zero_point)) * spread(scale)).reshape(w.shape)
-    return op(replace(call, epilogue=replace(call.epilogue, dequantizes=False)), x, w, *rest)
+    return op(replace(call, dequantizes=False), x, w, *bias)
 
 
-def unfused(call: ConvCall, x: Array, w: Array, *extras: Array) -> Array:
-    if isinstance(call, FusedCall):
-        return call.definition(x, w, *extras)
-    if call.epilogue.dequantizes:
-        return _with_float_weight(unfused, call, x, w, *extras)
-    dtype = call.problem(call.forward_op, x, w).sum_dtype
-    sums = layer(replace(call, dtype=dtype, epilogue=NO_EPILOGUE), x, w)
-    return call.epilogue.apply(call.geometry, sums, extras).astype(call.dtype)
+def _bare(call: ConvCall, x: Array, w: Array) -> ConvCall:
+    """The call that makes the unrounded sums."""
+    return replace(call, dtype=call.problem(call.forward_op, x, w).sum_dtype, epilogue=IDENTITY)
 
 
-def _fused_again(jaxpr: Jaxpr) -> Jaxpr:
-    """As far as a transformation of an unfused layer allows. The layer's own op comes first."""
-    return fuse(jaxprs.Flattener().rebuilt(jaxpr), layer, limit=1)
+def _unfused(call: ConvCall, x: Array, w: Array, *extras: Array) -> Array:
+    if call.dequantizes:
+        return _with_float_weight(_unfused, call, x, w, *extras)
+    (y,) = call.epilogue.evaluate(layer(_bare(call, x, w), x, w), *extras)
+    return y.astype(call.dtype)
 
 
 def layer_type(*types: Any, call: ConvCall) -> Any:
@@ -66,7 +63,7 @@ def layer_type(*types: Any, call: ConvCall) -> Any:
 
 def _lower(lowering: Lowering, call: ConvCall, *arrays: Array) -> Array:
     op, call = call.forward_op, replace(call, target=target_of(lowering))
-    if call.epilogue.dequantizes and call.plan(call.problem(op, *arrays[:2])).backend != "native":
+    if call.dequantizes and call.plan(call.problem(op, *arrays[:2])).backend != "native":
         return _with_float_weight(partial(run, op), call, *arrays)
     return run(op, call, *arrays)
 
@@ -86,24 +83,33 @@ def batch_layer(
 
 
 def _batch(arrays: Sequence[Array], axes: MappedAxes, *, call: ConvCall) -> tuple[Array, int]:
-    if isinstance(call, FusedCall):
-        return jaxprs.rewritten(jax.vmap(call.definition, tuple(axes)), _fused_again, *arrays), 0
-    return batch_layer(partial(layer, call), partial(unfused, call), arrays, axes)
+    return batch_layer(partial(layer, call), partial(_unfused, call), arrays, axes)
 
 
 def _jvp(call: ConvCall, arrays: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
-    def derivative(arrays: Sequence[Array], moving: dict[int, Array]) -> tuple[Array, Array]:
-        def plain(moved: dict[int, Array]) -> Array:
-            return unfused(call, *(moved.get(i, array) for i, array in enumerate(arrays)))
+    if call.dequantizes:
+        moving = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
 
-        return jax.jvp(plain, ({i: arrays[i] for i in moving},), (moving,))
+        def of_moving(moved: dict[int, Array]) -> Array:
+            return _with_float_weight(
+                layer, call, *(moved.get(*pair) for pair in enumerate(arrays))
+            )
 
-    def rewrite(jaxpr: Jaxpr) -> Jaxpr:
-        return with_repeats(_fused_again(jaxpr), call.options)
+        return jax.jvp(of_moving, ({i: arrays[i] for i in moving},), (moving,))
+    (x, w, *bias), (dx, dw, *dbias), g = arrays, tangents, call.geometry
+    bare, shape = _bare(call, x, w), call.problem(call.forward_op, x, w).shapes[2]
+    parts = [layer(bare, a, b) for a, b in [(dx, w), (x, dw)] if a is not None and b is not None]
+    parts += [repeated(per_channel(g, t), shape, call.options) for t in dbias if t is not None]
+    tangent, last = reduce(jnp.add, parts), call.epilogue.terms[-1].op
+    if last == "add":
+        return layer(call, *arrays), tangent.astype(call.dtype)
+    activation: Any = as_function(last)
+    if last in ("relu", "relu6") and call.dtype == bare.dtype:  # The result shows the slope.
+        y = layer(call, *arrays)
+        return y, jax.jvp(activation, (y,), (tangent,))[1]
+    biased = layer(replace(bare, epilogue=Formula.of(g.channel_axis if bias else None)), *arrays)
+    return jax.jvp(lambda z: activation(z).astype(call.dtype), (biased,), (tangent,))
 
-    moving = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
-    return jaxprs.rewritten(derivative, rewrite, arrays, moving)
 
-
-_primitive = define_primitive(PREFIX + "layer", layer_type, _lower, _batch)
-define_as(_primitive, _jvp, unfused)
+_primitive = define_primitive(LAYER, layer_type, _lower, _batch)
+define_as(_primitive, _jvp, _unfused)

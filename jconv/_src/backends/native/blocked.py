@@ -14,18 +14,18 @@ from jconv._src.backends.native.codegen.vectors import Simd
 from jconv._src.backends.native.entry import native_plan
 from jconv._src.backends.native.kernels.blocked import BlockedGradient, BlockedSum, Panels
 from jconv._src.backends.native.kernels.product import Block, Product
-from jconv._src.backends.native.schedules.boxes import BATCH, CHANNEL, CHANNELS_LAST, GROUP, PLANES
-from jconv._src.backends.native.schedules.form import SUMMED, Form, Layouts
-from jconv._src.backends.native.schedules.view import Tap, View
-from jconv._src.backends.native.schedules.windows import Staging
+from jconv._src.backends.native.kernels.tiles import BATCH, CHANNEL, GROUP
+from jconv._src.backends.native.steps.boxes import CHANNELS_LAST, PLANES
+from jconv._src.backends.native.steps.product import SUMMED, Form, Layouts
+from jconv._src.backends.native.steps.staging import Staging
+from jconv._src.backends.native.steps.view import Tap, View
+from jconv._src.core import rates
 from jconv._src.core.geometry import Ints, ceil_div, with_item
 from jconv._src.core.plan import Plan
 from jconv._src.core.problem import Problem
 from jconv._src.core.target import Cpu, Target
 
 NAME = "blocked"
-MAX_CHANNELS_PER_PASS = 512
-UNPACKED_SLOWDOWN = 0.06
 
 
 def plan(p: Problem, target: Target) -> Plan | str:
@@ -63,7 +63,7 @@ class Blocked(Form):
     @property
     def unpacked_slowdown(self) -> float:
         """Packing puts the weights in the order of the reads, but only for a single phase."""
-        return UNPACKED_SLOWDOWN * (self.view.phase_count == 1)
+        return rates.UNPACKED_SLOWDOWN * (self.view.phase_count == 1)
 
     @cached_property
     def runs(self) -> list[range]:
@@ -79,7 +79,7 @@ class Blocked(Form):
         if self.is_gradient:
             return self.view.sizes
         per_channel = max(self.view.taps, 1) * self.panel(self.view.sizes) * self.simd.itemsize
-        most = min(MAX_CHANNELS_PER_PASS, self.cpu.cache_bytes // 4 // per_channel)
+        most = min(rates.CHANNELS_PER_PASS, self.cpu.cache_bytes // 4 // per_channel)
         return with_item(self.view.sizes, SUMMED, self.channels_per_pass(most))
 
     def panel(self, tile: Ints) -> int:

@@ -10,28 +10,35 @@ import jax
 from jax import Array
 
 from jconv._src.backends.native.codegen.vectors import Simd
+from jconv._src.backends.native.integer_operands import channels_per_lane, integer_operands
 from jconv._src.backends.native.limits import why_not_native
-from jconv._src.backends.native.packing import channels_per_lane, integer_operands
 from jconv._src.backends.native.peeling import Peeled, peeled
+from jconv._src.backends.native.pipeline.forward import ForwardSchedule
+from jconv._src.backends.native.pipeline.gradient import GradientSchedule
+from jconv._src.backends.native.pipeline.products import ProductSchedule
 from jconv._src.backends.native.runtime.program import Program
-from jconv._src.backends.native.schedules.form import SUMMED, Form
-from jconv._src.backends.native.schedules.forward import ForwardSchedule
-from jconv._src.backends.native.schedules.gradient import GradientSchedule
-from jconv._src.backends.native.schedules.search import MAX_PRIVATE_BYTES, USUAL_WORKERS, Schedule
-from jconv._src.backends.native.schedules.view import View
+from jconv._src.backends.native.steps.product import SUMMED, Form
+from jconv._src.backends.native.steps.view import View
+from jconv._src.core import rates
+from jconv._src.core.formula import Formula
 from jconv._src.core.plan import Plan, Zeros
 from jconv._src.core.problem import Problem
 from jconv._src.core.target import Cpu, Target
 
 Forms = Callable[[View, Simd, Cpu], Iterable[Form]]
+_A_BIAS = Formula.of(bias_axis=1)
 
 
 @dataclass(frozen=True)
 class Native:
-    schedule: Schedule
+    schedule: ProductSchedule
+    problem: Problem  # With its own epilogue, which the schedule's lacks.
 
     def program(self) -> Program:
-        return self.schedule.for_this_machine().program()
+        form, view = self.schedule.form, self.schedule.view
+        if view.problem != self.problem:
+            form = replace(form, view=replace(view, problem=self.problem))
+        return type(self.schedule)(form, self.schedule.tile).for_this_machine().program()
 
     @property
     def needs_symmetric_weights(self) -> bool:
@@ -65,13 +72,15 @@ def native_plan(
         return replace(part, recipe=Peeled(part.recipe), cost=part.cost * p.geometry.kernel[0])
     assert isinstance(target.native, Cpu)
     pack = channels_per_lane(p, target.native) if packs and p.is_integer else 1
-    wholes = _wholes(p, target.native, forms, pack)
-    if wholes and wholes[0].kernel_cycles / USUAL_WORKERS >= target.cost_to_beat:
+    # Layers that differ only in what is fused into them share one search.
+    searched = p if p.is_integer or p.op == "weight_grad" else replace(p, epilogue=_A_BIAS)
+    wholes = _wholes(searched, target.native, forms, pack)
+    if wholes and wholes[0].kernel_cycles / rates.USUAL_WORKERS >= target.cost_to_beat:
         return "its products alone cost more than another plan"
-    schedule = _cheapest(p, target.native, forms, pack)
+    schedule = _cheapest(searched, target.native, forms, pack)
     if schedule is None:
         return "it has no form for this layer that fits its scratch"
-    return Plan(name, "native", Native(schedule), cost=schedule.time(USUAL_WORKERS))
+    return Plan(name, "native", Native(schedule, p), cost=schedule.time(rates.USUAL_WORKERS))
 
 
 @lru_cache(256)
@@ -82,7 +91,7 @@ def _views(p: Problem, pack: int) -> tuple[View, ...]:
 
 
 @lru_cache(256)
-def _wholes(p: Problem, cpu: Cpu, forms: Forms, pack: int) -> list[Schedule]:
+def _wholes(p: Problem, cpu: Cpu, forms: Forms, pack: int) -> list[ProductSchedule]:
     """Each form with its largest tile, by the cycles of its kernel."""
     simd = Simd(cpu.vector_bytes, p.sum_dtype.name, pack)
     kind = GradientSchedule if p.op == "weight_grad" else ForwardSchedule
@@ -93,14 +102,16 @@ def _wholes(p: Problem, cpu: Cpu, forms: Forms, pack: int) -> list[Schedule]:
 
 
 @lru_cache(256)
-def _cheapest(p: Problem, cpu: Cpu, forms: Forms, pack: int) -> Schedule | None:
+def _cheapest(p: Problem, cpu: Cpu, forms: Forms, pack: int) -> ProductSchedule | None:
     # Under "highest", the batch must not decide how the summed channels are shared out.
     axes = range(SUMMED if p.is_strict and p.op != "weight_grad" else SUMMED + 1)
     best = None
     for whole in _wholes(p, cpu, forms, pack):
-        if best and whole.kernel_cycles / USUAL_WORKERS >= best.time(USUAL_WORKERS):
+        if best and whole.kernel_cycles / rates.USUAL_WORKERS >= best.time(rates.USUAL_WORKERS):
             break
-        schedule = whole.refined(USUAL_WORKERS, axes)
-        if schedule.private_bytes <= 2 * MAX_PRIVATE_BYTES:
-            best = min(best or schedule, schedule, key=lambda other: other.time(USUAL_WORKERS))
+        schedule = whole.refined(rates.USUAL_WORKERS, axes)
+        if schedule.private_bytes <= 2 * rates.MAX_PRIVATE_BYTES:
+            best = min(
+                best or schedule, schedule, key=lambda other: other.time(rates.USUAL_WORKERS)
+            )
     return best

@@ -4,8 +4,8 @@ from math import prod
 
 from jconv._src.compat import is_symbolic
 from jconv._src.core.dtypes import FLOATS
-from jconv._src.core.epilogue import Requantization
 from jconv._src.core.problem import Problem
+from jconv._src.core.requantization import Requantization
 from jconv._src.core.target import Target
 
 MAX_PHASES, MAX_TAPS = 1 << 12, 1 << 17  # A program holds tables of them.
@@ -16,12 +16,12 @@ def why_not_native(p: Problem, target: Target) -> str | None:
     if isinstance(target.native, str):
         return target.native
     if not isinstance(p.epilogue, Requantization):
-        for dtype in (*p.operand_dtypes[: 2 - p.epilogue.dequantizes], p.out_dtype):
+        for dtype in (*p.operand_dtypes[: 2 - p.dequantizes], p.out_dtype):
             if dtype.name not in FLOATS:
                 return f"there is no native kernel for {dtype}"
     if is_symbolic(p.batch) or g.is_symbolic:
         return "a size is symbolic"
-    if g.rank > 3 and (p.is_integer or p.epilogue.dequantizes):
+    if g.rank > 3 and (p.is_integer or p.dequantizes):
         return "there is no 8-bit kernel of over three axes"
     if g.taps > MAX_TAPS:
         return f"the kernel has over {MAX_TAPS} taps"

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jconv._src.backends.xla.arrays import add_at, slice_at, write_at, zero_pad
-from jconv._src.core.epilogue import NO_EPILOGUE
+from jconv._src.core.formula import IDENTITY
 from jconv._src.core.geometry import covered_size, with_item
 from jconv._src.core.layouts import axes_of, permute, permuted_shape, split_axis
 from jconv._src.core.problem import ARRAYS, Problem
@@ -26,7 +26,7 @@ def peeled(p: Problem) -> Problem:
         geometry=replace(p.geometry.on_axes(slice(1, None)), channels_last=True),
         batch=p.batch * p.geometry.grid[0],
         out_dtype=p.sum_dtype,
-        epilogue=NO_EPILOGUE,
+        epilogue=IDENTITY,
     )
 
 
@@ -71,4 +71,4 @@ class Peeled:
         if made == "w":
             return sums
         sums = zero_pad(sums, 1, [(-before, -after)]) if made == "x" else sums
-        return p.epilogue.apply(g, permute(sums, "NSC", g.layout), extras)
+        return p.epilogue.evaluate(permute(sums, "NSC", g.layout), *extras)[0]

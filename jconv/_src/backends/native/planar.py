@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 from jconv._src.backends.native.codegen.vectors import Simd
 from jconv._src.backends.native.entry import native_plan
-from jconv._src.backends.native.schedules.boxes import HEIGHT, PLANES, WIDTH
-from jconv._src.backends.native.schedules.form import Form
-from jconv._src.backends.native.schedules.view import View
+from jconv._src.backends.native.kernels.tiles import HEIGHT, WIDTH
 from jconv._src.backends.native.sliding import Sliding
+from jconv._src.backends.native.steps.boxes import PLANES
+from jconv._src.backends.native.steps.product import Form
+from jconv._src.backends.native.steps.view import View
 from jconv._src.core.plan import Plan
 from jconv._src.core.problem import Problem
 from jconv._src.core.target import Cpu, Target

@@ -12,17 +12,17 @@ import numpy as np
 
 from jconv._src.backends.native.codegen.routine import Routine
 from jconv._src.backends.native.codegen.vectors import LINE_BYTES, Simd
-from jconv._src.backends.native.kernels.product import FMA_LATENCY, FMA_PER_CYCLE, LOADS_PER_CYCLE
 from jconv._src.backends.native.kernels.sliding import InPlace, Slide, SlidingGradient, SlidingSum
-from jconv._src.backends.native.schedules.boxes import BATCH, DEPTH, MAX_SHUFFLED_PITCH, WIDTH
-from jconv._src.backends.native.schedules.form import SUMMED, Form, Layouts
-from jconv._src.backends.native.schedules.view import Line, Tap, View
-from jconv._src.backends.native.schedules.windows import is_gapless
+from jconv._src.backends.native.kernels.tiles import BATCH, DEPTH, WIDTH
+from jconv._src.backends.native.steps.boxes import MAX_SHUFFLED_PITCH
+from jconv._src.backends.native.steps.product import SUMMED, Form, Layouts
+from jconv._src.backends.native.steps.staging import is_gapless
+from jconv._src.backends.native.steps.view import Line, Tap, View
+from jconv._src.core import rates
 from jconv._src.core.geometry import Ints, ceil_div, round_up, with_item
 from jconv._src.core.target import Cpu
 
 MAX_PIECE, MAX_SLIDING_ROWS = 7, 8
-MAX_TERMS_PER_PASS = 1024
 
 
 def cut_into_pieces(taps: Sequence[Tap], gap: int, longest: int) -> list[list[Tap]]:
@@ -113,7 +113,9 @@ class Sliding(Form):
     @cached_property
     def largest_tile(self) -> Ints:
         most = (
-            self.view.summed if self.is_gradient else MAX_TERMS_PER_PASS // max(self.view.taps, 1)
+            self.view.summed
+            if self.is_gradient
+            else rates.SLIDING_TERMS_PER_PASS // max(self.view.taps, 1)
         )
         return with_item(self.view.sizes, SUMMED, self.channels_per_pass(most))
 
@@ -128,20 +130,23 @@ class Sliding(Form):
         straddles = self.order[-1] == WIDTH and len(self.view.lines[-1].offsets) > 1
         per_input = 1 + straddles * self.simd.width / LINE_BYTES
         per_input *= self.view.steps[self.order[-1]] if self.in_place else 1
+        start = rates.LOOP_CYCLES - 2 * (not self.in_place)  # In place, it checks the borders.
         for length, count in self.lengths.items():
             inputs = min(rows * length, (rows - 1) * self.slide.step + length)
             loads = per_input * inputs + (rows if self.is_gradient else made * length) + 2
-            products = max(rows * made / FMA_PER_CYCLE, FMA_LATENCY * 0.75) * length
-            total += count * (3 + 2 * self.in_place + max(products, loads / LOADS_PER_CYCLE))
+            products = max(rows * made / rates.FMA_PER_CYCLE, rates.FMA_LATENCY * 0.75) * length
+            total += count * (start + max(products, loads / rates.LOADS_PER_CYCLE))
         return total * self.view.taps / max(self.line.taps, 1)
 
     def cycles(self, tile: Ints) -> float:
         blocks = list(map(ceil_div, tile, self.units))
         if self.is_gradient:
-            ends = prod(blocks[:BATCH]) * tile[SUMMED] * self.view.taps * 10
+            ends = prod(blocks[:BATCH]) * tile[SUMMED] * self.view.taps * 2 * rates.LOOP_CYCLES
         else:
             ends = (
-                prod(blocks[:SUMMED]) * self.view.phase_count * (30 + self.rows * self.made_at_once)
+                prod(blocks[:SUMMED])
+                * self.view.phase_count
+                * (rates.KERNEL_CYCLES + self.rows * self.made_at_once)
             )
         return prod(blocks) * self._cycles_per_channel + ends
 

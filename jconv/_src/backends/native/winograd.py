@@ -20,8 +20,8 @@ from jconv._src.backends.native.codegen.vectors import LINE_BYTES, Simd
 from jconv._src.backends.native.entry import native_plan
 from jconv._src.backends.native.kernels.epilogues import Finish
 from jconv._src.backends.native.kernels.guards import PADDING, Measure, Sorter
-from jconv._src.backends.native.kernels.product import FMA_PER_CYCLE, Product
-from jconv._src.backends.native.kernels.tiles import combinations
+from jconv._src.backends.native.kernels.product import Product
+from jconv._src.backends.native.kernels.tiles import BATCH, CHANNEL, DEPTH, combinations
 from jconv._src.backends.native.kernels.transforms import (
     MISSING,
     Filters,
@@ -33,18 +33,19 @@ from jconv._src.backends.native.kernels.transforms import (
 )
 from jconv._src.backends.native.kernels.winograd import WinogradGradient, WinogradSum
 from jconv._src.backends.native.runtime.program import Space
-from jconv._src.backends.native.schedules.boxes import BATCH, CHANNEL, CHANNELS_LAST, DEPTH, Box
-from jconv._src.backends.native.schedules.cuts import (
+from jconv._src.backends.native.steps.boxes import CHANNELS_LAST, Box
+from jconv._src.backends.native.steps.cuts import (
     UNTRANSFORMED,
     Cut,
     Piece,
     filters_for,
     has_window_of_padding,
 )
-from jconv._src.backends.native.schedules.form import SUMMED, Form, Layouts
-from jconv._src.backends.native.schedules.view import Phase, View
-from jconv._src.backends.native.schedules.windows import Staging
-from jconv._src.core.epilogue import NO_EPILOGUE
+from jconv._src.backends.native.steps.product import SUMMED, Form, Layouts
+from jconv._src.backends.native.steps.staging import Staging
+from jconv._src.backends.native.steps.view import Phase, View
+from jconv._src.core import rates
+from jconv._src.core.formula import IDENTITY
 from jconv._src.core.geometry import Ints, ceil_div, round_up
 from jconv._src.core.plan import Plan
 from jconv._src.core.problem import Problem
@@ -53,9 +54,6 @@ from jconv._src.core.target import Cpu, Target
 NAME = "winograd"
 MAX_POINTS = {1: 8, 2: 6}  # On each axis, by the number of axes. More would round too coarsely.
 FEWEST_CHANNELS = 16  # With fewer, real data is so uneven that the guard would often step in.
-MAX_DEPTH = 128  # Of a product, so that its weights stay in the first-level cache.
-TRANSFORM_CYCLES = 2.5  # For each point of each vector.
-PATCH_CYCLES, GUARD_CYCLES = 200, 2  # For each patch, and for each cell that it reads.
 
 
 def plan(p: Problem, target: Target) -> Plan | str | None:
@@ -102,8 +100,8 @@ def _rough_cycles(plain: Blocked, cuts: Sequence[Cut]) -> float:
     vectors = (
         patches * (pieces * ceil_div(view.summed, lanes) + view.phase_count * made) + 2 * weights
     )
-    products = weights * round_up(patches, 2) / FMA_PER_CYCLE
-    return prod(cut.filter.points for cut in cuts) * (products + TRANSFORM_CYCLES * vectors)
+    products = weights * round_up(patches, 2) / rates.FMA_PER_CYCLE
+    return prod(cut.filter.points for cut in cuts) * (products + rates.TRANSFORM_CYCLES * vectors)
 
 
 @dataclass(frozen=True)
@@ -153,7 +151,7 @@ class Winograd(Blocked):
         most = (
             self.view.summed
             if self.is_gradient
-            else max(MAX_DEPTH // self.most_pieces, self.simd.lanes)
+            else max(rates.WINOGRAD_TERMS_PER_PASS // self.most_pieces, self.simd.lanes)
         )
         return 1, *self.view.sizes[1:SUMMED], self.channels_per_pass(most)
 
@@ -183,7 +181,7 @@ class Winograd(Blocked):
         return weights.size + self._skewed(1) + self.points * self._weight_point_stride(tile)
 
     def prepare_cycles(self, tile: Ints) -> float:
-        per_vector = TRANSFORM_CYCLES * self.points * self.all_pieces + 2 * self.view.taps
+        per_vector = rates.TRANSFORM_CYCLES * self.points * self.all_pieces + 2 * self.view.taps
         return per_vector * tile[SUMMED] * self.block.vectors
 
     def _workspace_sizes(self, tile: Ints, staging: Staging) -> list[int]:
@@ -208,8 +206,10 @@ class Winograd(Blocked):
             self.all_pieces * ceil_div(channels, self.simd.lanes)
             + phases * panels * self.block.vectors
         )
-        per_point = TRANSFORM_CYCLES * vectors + GUARD_CYCLES * self.all_pieces
-        per_patch = phases * PATCH_CYCLES + self.points * per_point
+        per_point = (
+            rates.TRANSFORM_CYCLES * vectors + 2 * self.all_pieces
+        )  # The guard reads each cell.
+        per_patch = phases * rates.PATCH_CYCLES + self.points * per_point
         return patches * per_patch + phases * panels * self.points * product
 
     def _pieces(self, phase: Phase) -> list[tuple[Piece, ...]]:
@@ -279,10 +279,8 @@ class Winograd(Blocked):
     def _measure(self, staging: Staging) -> Measure:
         """Where a window may hold nothing but padding, that counts as zeros, which are uneven."""
         padding = 0 if any(map(has_window_of_padding, self.view.lines)) else PADDING
-        window = replace(staging.window(), load=None, lines=None)
-        return Measure(
-            self.simd, window, staging.box, staging.gaps, self.view.source.sizes, padding
-        )
+        (counts, strides, _), sizes = staging.box, self.view.source.sizes
+        return Measure(self.simd, staging.boxes(), counts, strides, staging.gaps, sizes, padding)
 
     def kernel(self, layouts: Layouts) -> Routine:
         simd, filters, tile, staging = self.simd, self.filters, layouts.tile, layouts.staging
@@ -300,7 +298,7 @@ class Winograd(Blocked):
             to_points=ToPoints(
                 simd, filters, False, self._spaced(staging.strides), source, tile[SUMMED]
             ),
-            product=Product(simd, self.block, Finish(NO_EPILOGUE, simd.dtype)),
+            product=Product(simd, self.block, Finish(IDENTITY, simd.dtype)),
             target_transform=ToPoints(simd, filters, True, cell_strides, target, self.width)
             if self.is_gradient
             else FromPoints(simd, filters, layouts.finish, target, cell_strides, spacing),

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from jax import Array
 
-from jconv._src.core.epilogue import NO_EPILOGUE
+from jconv._src.core.formula import IDENTITY
 from jconv._src.core.layouts import permute
 from jconv._src.core.plan import Plan, Recipe, Zeros
 from jconv._src.core.problem import Problem
@@ -23,13 +23,13 @@ class Formulation:
         if p.op == "weight_grad":
             return permute(self.inner(bare, target, a, b), "OIK", p.weight_order)
         sums = self.inner(bare, target, a, permute(b, p.weight_order, "OIK"))
-        return p.epilogue.apply(p.geometry, sums.astype(bare.out_dtype), arrays[2:])
+        return p.epilogue.evaluate(sums.astype(bare.out_dtype), *arrays[2:])[0]
 
 
 def as_multiplied(p: Problem, target: Target) -> Problem:
     """Without the epilogue, for which the sums stay unrounded."""
     if p.epilogue:
-        p = replace(p, epilogue=NO_EPILOGUE, out_dtype=p.sum_dtype)
+        p = replace(p, epilogue=IDENTITY, out_dtype=p.sum_dtype)
     # A CPU multiplies narrow floats in float32 anyway: convert once, not in every window.
     return replace(p, dtype=p.sum_dtype) if target.platform == "cpu" and not p.is_integer else p
 

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jconv._src.backends.xla.arrays import zero_pad
 from jconv._src.backends.xla.entry import xla_plan
+from jconv._src.core import rates
 from jconv._src.core.geometry import Geometry, Ints, ceil_div
 from jconv._src.core.layouts import mirror_weight, permute, split_axis
 from jconv._src.core.plan import Plan
@@ -23,7 +24,6 @@ from jconv._src.core.target import Target
 NAME = "fft"
 # In the products of a native direct sum: each of the n log n steps of a transform, a product of
 # two spectra, and a call.
-STEP, SPECTRAL_PRODUCT, CALL = 13, 16, 2_500_000
 WINDOWS_PER_BLOCK, SHORTEST_BLOCK = 4, 1024
 
 
@@ -49,10 +49,11 @@ def speedup(g: Geometry, batch: int = 1, x_channels: int = 1, y_channels: int = 
     points, count = prod(b.length for b in blocks), batch * prod(b.count for b in blocks)
     transforms = count * (x_channels + y_channels) + x_channels * y_channels
     per_point = (
-        STEP * transforms * log2(points) + SPECTRAL_PRODUCT * count * x_channels * y_channels
+        rates.FFT_STEP * transforms * log2(points)
+        + rates.FFT_PRODUCT * count * x_channels * y_channels
     )
     products = batch * prod(g.grid) * g.taps * x_channels * y_channels
-    return g.groups * products / (CALL + g.groups * points * per_point)
+    return g.groups * products / (rates.FFT_CALL + g.groups * points * per_point)
 
 
 def fast_size(least: int) -> int:

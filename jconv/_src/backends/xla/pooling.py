@@ -30,6 +30,16 @@ def pool(p: PoolProblem, target: Target, first: Array, *image: Array) -> Array:
     return pullback(first.astype(dtype))[0].astype(p.dtype)
 
 
+def repeat(p: PoolProblem, target: Target, cotangent: Array) -> Array:
+    """The gradient of sums that tile the image. It is a broadcast, which XLA fuses."""
+    pooling, dtype = p.pooling, accumulation_dtype(p.dtype)
+    shares = _divided(pooling, cotangent.astype(dtype)).astype(p.dtype)
+    for axis, span in zip(pooling.axes, pooling.spans, strict=True):
+        shares = jnp.repeat(shares, span.stride, axis)
+    cropping = [(-before, -after) for before, after in (span.padding for span in pooling.spans)]
+    return zero_pad(shares, pooling.first_axis, cropping)
+
+
 def _least(dtype: np.dtype) -> np.ndarray:
     if jnp.issubdtype(dtype, jnp.integer):
         return np.array(jnp.iinfo(dtype).min, dtype)
@@ -58,6 +68,10 @@ def _sum(pooling: Pooling, x: Array) -> Array:
         sums = _reduce(pooling, x, np.zeros((), x.dtype), lax.add)
     else:
         sums = reduce(_sum_uneven_windows, zip(pooling.axes, pooling.spans, strict=True), x)
+    return _divided(pooling, sums)
+
+
+def _divided(pooling: Pooling, sums: Array) -> Array:
     if pooling.reduction == "sum":
         return sums
     counts = []
@@ -65,7 +79,7 @@ def _sum(pooling: Pooling, x: Array) -> Array:
         xp: Any = jnp if is_symbolic(span.size) else np
         windows, bounds = xp.arange(span.count), list(map(xp.asarray, span.counted))
         start, stop = (xp.clip(end(windows), *bounds) for end in (span.start, span.stop))
-        counts.append(_along(xp.maximum(stop - start, 1).astype(x.dtype), axis, x.ndim))
+        counts.append(_along(xp.maximum(stop - start, 1).astype(sums.dtype), axis, sums.ndim))
     return sums / prod(counts)
 
 

@@ -21,8 +21,8 @@ from jconv._src.arguments.windows import (
     stamping,
 )
 from jconv._src.core.activations import Clip, LeakyRelu
-from jconv._src.core.epilogue import Requantization
 from jconv._src.core.layouts import axes_of
+from jconv._src.core.requantization import Requantization
 from jconv._src.errors import BadTypeError, BadValueError
 from jconv._src.ops.layer import Layer
 from jconv._src.ops.quant.epilogue import IntegerEpilogue, read_activation

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jconv._src.core.epilogue import Requantization
 from jconv._src.core.geometry import Geometry
 from jconv._src.core.layouts import per_channel
+from jconv._src.core.requantization import Requantization
 from jconv._src.ops.layer import Layer
 from jconv._src.ops.quant.arithmetic import saturate
 from jconv._src.ops.quant.roundings import ROUNDINGS

@@ -14,7 +14,7 @@ from jconv._src.backends.native.codegen.features import has_vnni, widest_vectors
 from jconv._src.backends.native.codegen.ir import ELEMENTS, Operand, Pointer, Value, Variable
 from jconv._src.backends.native.codegen.routine import EXTRAS, Body
 from jconv._src.backends.native.codegen.vectors import Lanes, Simd, Vectors
-from jconv._src.core.epilogue import Requantization
+from jconv._src.core.requantization import Requantization
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 _PAIR_PRODUCTS = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}

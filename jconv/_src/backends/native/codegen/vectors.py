@@ -117,7 +117,7 @@ class Vectors:
         f, lanes, fill = self.f, self.lanes, self._fill(pointer.dtype)
         if isinstance(pitch, int) and (part is None or self.simd.has_masks(pointer.dtype)):
             cells = part and Lanes(part.low * pitch, (part.high - 1) * pitch + run)
-            mask = cells and self._mask(cells, lanes * pitch)
+            mask = cells and self.mask(cells, lanes * pitch)
             raw = pointer.load(
                 lanes * pitch, mask if exists is None else f.where(exists, mask, 0), fill
             )
@@ -178,7 +178,7 @@ class Vectors:
                 pointer[lane * pitch] = slot[lane]
 
         def masked() -> None:
-            pointer.store(raw, self._mask(Lanes(0, count), lanes))
+            pointer.store(raw, self.mask(Lanes(0, count), lanes))
 
         if not isinstance(pitch, int) or pitch != 1:
             one_by_one()
@@ -190,7 +190,7 @@ class Vectors:
             partial = masked if self.simd.has_masks(pointer.dtype) else one_by_one
             f.choose(count >= lanes, lambda: pointer.store(raw), partial)
 
-    def _mask(self, part: Lanes, lanes: int) -> Value:
+    def mask(self, part: Lanes, lanes: int) -> Value:
         index = self.f.literal(Type("i32", lanes), range(lanes))
         low, high = (self.f.clamp(bound, 0, lanes).cast("trunc", "i32") for bound in part)
         return index < high if part.low == 0 else (index >= low) & (index < high)

@@ -14,8 +14,9 @@ from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value
 from jconv._src.backends.native.codegen.routine import Body, Routine, Static
 from jconv._src.backends.native.codegen.vectors import Lanes, Simd, Vectors, transposed, woven
 from jconv._src.backends.native.kernels.epilogues import Cell, Finish, Finisher
-from jconv._src.core.epilogue import Epilogue, Requantization
+from jconv._src.core.formula import Formula
 from jconv._src.core.geometry import round_up
+from jconv._src.core.requantization import Requantization
 
 AXES = 6
 
@@ -141,7 +142,10 @@ class Load(Copy):
             for r in range(lanes):
                 part = None if is_whole else Lanes(low - j, high - j)
                 exists = None if is_whole else (first <= r) & (end > r)
-                runs.append(v.read(row.array + j * pitch + r * gap, part, pitch, exists))
+                at = row.array + j * pitch + r * gap
+                if not is_whole:  # Even with no lanes, a load from an unmapped page is slow.
+                    at = Pointer(f.where(exists, at.address, f.zeros()), at.dtype)
+                runs.append(v.read(at, part, pitch, exists))
             for q, value in enumerate(transposed(runs)):
                 with f.when(is_whole or j + q < inner.count):
                     count = None if is_whole else row.across.count
@@ -157,7 +161,7 @@ class Load(Copy):
 class Store(Copy):
     """Writes the cells that the array has, through the epilogue. Reads up to a vector too far."""
 
-    epilogue: Static[Epilogue | Requantization]
+    epilogue: Static[Formula | Requantization]
     lanes_are_channels: Static[bool]
     planes: Static[int]  # The cells of a run come from this many planes of the tile in turn.
     plane_stride: int

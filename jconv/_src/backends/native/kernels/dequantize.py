@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from jconv._src.backends.native.codegen.ir import Pointer, Value, dot
-from jconv._src.backends.native.codegen.routine import EXTRAS, Body, Routine, Static
+from jconv._src.backends.native.codegen.routine import Body, Routine, Static
 from jconv._src.backends.native.codegen.vectors import Lanes, Simd, Vectors
 from jconv._src.core.geometry import Ints, with_item
 
@@ -16,6 +16,7 @@ class Dequantize(Routine):
     strides: Ints  # Along those.
     channel_strides: Ints
     taps: int
+    zero_points: int  # The number of their buffer. The scales have the next.
 
     def emit(
         self,
@@ -25,7 +26,7 @@ class Dequantize(Routine):
         extent: tuple[Value, Value, Value],
     ) -> None:
         v, counts = Vectors(f, self.simd), (*extent[:2], extent[2] * self.taps)
-        zero_points, scales = (f.buffer(EXTRAS + n, self.simd.dtype) for n in range(2))
+        zero_points, scales = (f.buffer(self.zero_points + n, self.simd.dtype) for n in range(2))
         for index in f.loops(counts, with_item((1, 1, 1), self.lanes_axis, v.lanes)):
             left = Lanes(0, counts[self.lanes_axis] - index[self.lanes_axis])
             channel = dot(origin, self.channel_strides) + dot(index[:2], self.channel_strides)

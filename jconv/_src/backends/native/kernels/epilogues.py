@@ -10,9 +10,10 @@ from jconv._src.backends.native.codegen.integers import requantize
 from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, Variable, itemsize
 from jconv._src.backends.native.codegen.routine import EXTRAS, RESULT
 from jconv._src.backends.native.codegen.vectors import Lanes, Vectors
-from jconv._src.core.epilogue import PER_CELL, Epilogue, Requantization
+from jconv._src.core.formula import Formula
+from jconv._src.core.requantization import Requantization
 
-MAX_UNROLLED_STEPS = 8
+MAX_UNROLLED_TERMS = 8
 
 
 class Ending(NamedTuple):
@@ -25,7 +26,7 @@ class Ending(NamedTuple):
 class Finish(NamedTuple):
     """What becomes of finished sums. Only a dtype that is the sums' own can take several passes."""
 
-    epilogue: Epilogue | Requantization
+    epilogue: Formula | Requantization
     dtype: str
 
 
@@ -38,12 +39,12 @@ class Cell(NamedTuple):
     pitch: Operand = 1
 
 
-def _is_long(epilogue: Epilogue | Requantization) -> bool:
+def _is_long(epilogue: Formula | Requantization) -> bool:
     """Whether its code is too long to repeat for every register of a block."""
     if isinstance(epilogue, Requantization):
         return epilogue.leaks or epilogue.rounding != "onnx"
-    ops = [step.op for step in epilogue.steps if step.inputs]
-    return len(ops) > MAX_UNROLLED_STEPS or any(op in TRANSCENDENTAL for op in ops)
+    ops = [term.op for term in epilogue.terms if term.inputs]
+    return len(ops) > MAX_UNROLLED_TERMS or any(op in TRANSCENDENTAL for op in ops)
 
 
 class Finisher:
@@ -53,8 +54,8 @@ class Finisher:
         # Found now: after a store, LLVM would have to look them up again.
         self.result = v.f.buffer(RESULT).as_word()
         self.operands = [
-            (step.op, v.f.buffer(EXTRAS + n, step.detail or v.simd.dtype))
-            for n, step in enumerate(self.epilogue.reads)
+            (len(operand.axes) > 1, v.f.buffer(EXTRAS + n, operand.dtype or v.simd.dtype))
+            for n, operand in enumerate(self.epilogue.operands)
         ]
 
     def _read(self, pointer: Pointer, count: Operand, pitch: Operand = 1) -> Value:
@@ -63,8 +64,8 @@ class Finisher:
     def finish(self, sums: Value, cell: Cell) -> Value:
         """If an operand is read per cell, the cell lies in the result."""
 
-        def operand(kind: object, start: Pointer) -> Value:
-            if kind == PER_CELL:
+        def operand(is_per_cell: bool, start: Pointer) -> Value:
+            if is_per_cell:
                 index = (cell.pointer.as_word() - self.result) // itemsize(cell.pointer.dtype)
                 return self._read(start + index, cell.count, cell.pitch)
             at = start + cell.channel
@@ -72,8 +73,8 @@ class Finisher:
 
         if isinstance(self.epilogue, Requantization):
             return requantize(self.epilogue, sums, [operand(*read) for read in self.operands[2:]])
-        operands = [operand(*read) for read in self.operands[2 * self.epilogue.dequantizes :]]
-        return self.epilogue.run(sums, operands, self.v.constant, on_vectors)
+        operands = [operand(*read) for read in self.operands]
+        return self.epilogue.run(sums, operands, self.v.constant, on_vectors)[0]
 
     def _write(self, values: Sequence[Value], cells: Sequence[Cell], ending: Ending) -> None:
         """All is read before anything is written, so a cell may appear twice."""

@@ -13,19 +13,10 @@ from dataclasses import dataclass
 from math import prod
 from typing import Annotated, NamedTuple
 
-from jconv._src.backends.native.codegen.ir import (
-    Function,
-    Operand,
-    Pointer,
-    Type,
-    Value,
-    dot,
-)
+from jconv._src.backends.native.codegen.ir import Function, Operand, Pointer, Type, Value, dot
 from jconv._src.backends.native.codegen.routine import Body, Routine, Static, Table
 from jconv._src.backends.native.codegen.vectors import Simd, Vectors
-from jconv._src.backends.native.kernels.tiles import Six, Tile, Walk
-from jconv._src.backends.native.schedules.boxes import Box
-from jconv._src.backends.native.schedules.windows import Window
+from jconv._src.backends.native.kernels.tiles import Boxes, Six, Tile, Walk
 from jconv._src.core.geometry import Ints
 
 MAGNITUDE = 0x7FFFFFFF
@@ -41,17 +32,18 @@ class Measure(Routine):
     """Writes each staged cell's largest magnitude over the channels, at its offset in vectors."""
 
     simd: Static[Simd]
-    window: Window
-    box: Box
+    boxes: Boxes
+    counts: Ints  # Of a box.
+    strides: Ints
     gaps: Ints
     sizes: Ints  # Of the source.
     padding: int  # The magnitude that stands for a cell outside it.
 
     def emit(self, f: Body, source: Pointer, magnitudes: Pointer, origin: Six) -> None:
-        lanes, (_, channels, *counts) = self.simd.lanes, self.box.counts
-        for number, corner in self.window.corners(origin):
+        lanes, (_, channels, *counts) = self.simd.lanes, self.counts
+        for number, corner in self.boxes.corners(origin):
             for index in f.loops(counts):
-                at = number * self.window.box_bytes // 4 + dot(index, self.box.strides[2:])
+                at = number * self.boxes.bytes // 4 + dot(index, self.strides[2:])
                 largest = f.variable(f.literal(Type("i32", lanes), 0))
                 for channel in f.loop(0, channels, lanes):
                     bits = (source.to("int32") + at + channel).load(lanes)

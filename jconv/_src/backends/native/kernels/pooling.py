@@ -19,7 +19,7 @@ from jconv._src.backends.native.codegen.ir import (
 from jconv._src.backends.native.codegen.routine import Array2D, Body, Child, Routine, Static, Table
 from jconv._src.backends.native.codegen.vectors import Lanes, Simd, Vectors
 from jconv._src.backends.native.kernels.prefetch import Prefetcher, clear_lines
-from jconv._src.backends.native.schedules.boxes import BATCH, CHANNEL, DEPTH, WIDTH
+from jconv._src.backends.native.kernels.tiles import BATCH, CHANNEL, DEPTH, WIDTH
 from jconv._src.core.geometry import Ints, ceil_div
 from jconv._src.core.pooling import Span
 
@@ -43,7 +43,7 @@ class Access:
         if self.copy is not None:
             self.copy(f.buffer(self.buffer), tile, f.words(origin))
 
-    def foresee(self, f: Body, origin: Sequence[Operand]) -> None:
+    def list_lines(self, f: Body, origin: Sequence[Operand]) -> None:
         self.lines(f.buffer(self.buffer), f.words(origin))
 
 
@@ -110,9 +110,9 @@ class Pool(Routine):
                 access.move(
                     f, access.start(f, getattr(here, origin), v.simd.dtype), getattr(here, origin)
                 )
-                access.foresee(f, getattr(following, origin))
+                access.list_lines(f, getattr(following, origin))
         output = self.gradient or self.windows
-        output.foresee(f, following.result)
+        output.list_lines(f, following.result)
         result = output.start(f, here.result, v.simd.dtype)
         prefetcher, step = Prefetcher(f), self.vectors * v.lanes
         if self.gradient:

@@ -12,13 +12,12 @@ from jconv._src.backends.native.codegen.vectors import LINE_BYTES, Simd, Vectors
 from jconv._src.backends.native.kernels.epilogues import Cell, Ending, Finish, Finisher, values_of
 from jconv._src.backends.native.kernels.prefetch import Prefetcher
 from jconv._src.backends.native.kernels.tiles import Offsets
+from jconv._src.core import rates
 from jconv._src.core.geometry import ceil_div, round_up
 from jconv._src.core.target import Cpu
 
 MAX_ROWS = 8  # Each takes a general register.
 MAX_VECTORS = 4
-FMA_PER_CYCLE = LOADS_PER_CYCLE = 2
-FMA_LATENCY = 4
 
 
 @dataclass(frozen=True)
@@ -44,11 +43,16 @@ class Block:
     @property
     def step_cycles(self) -> float:
         loads = self.rows + self.vectors + 1
-        return max(self.rows * self.vectors / FMA_PER_CYCLE, loads / LOADS_PER_CYCLE, FMA_LATENCY)
+        return max(
+            self.rows * self.vectors / rates.FMA_PER_CYCLE,
+            loads / rates.LOADS_PER_CYCLE,
+            rates.FMA_LATENCY,
+        )
 
     def cycles(self, rows: int, depth: float) -> float:
         blocks = max(round_up(rows, 2), self.rows - 2) / self.rows
-        return 30 + blocks * (20 + self.rows * self.vectors + depth * self.step_cycles)
+        per_block = rates.BLOCK_CYCLES + self.rows * self.vectors + depth * self.step_cycles
+        return rates.KERNEL_CYCLES + blocks * per_block
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ from jconv._src.backends.native.codegen.routine import Array2D, Body, Routine, S
 from jconv._src.backends.native.codegen.vectors import Cells, Simd, Vectors
 from jconv._src.backends.native.kernels.epilogues import Cell, Ending, Finish, Finisher, values_of
 from jconv._src.backends.native.kernels.prefetch import Prefetcher
-from jconv._src.backends.native.kernels.product import FMA_LATENCY, FMA_PER_CYCLE
 from jconv._src.backends.native.kernels.tiles import Tile, Walk
+from jconv._src.core import rates
 from jconv._src.core.geometry import Ints, ceil_div
 
 
@@ -255,7 +255,9 @@ class SlidingGradient(SlidingKernel):
         rate = ceil_div(prefetcher.left(), self.piece_count)
         for channels in self._blocks(f, (0, 1), tile.extent):
             for length, piece in self._pieces(tile, first, pieces):
-                chains = min(self.slide.rows, ceil_div(FMA_PER_CYCLE * FMA_LATENCY, length))
+                chains = min(
+                    self.slide.rows, ceil_div(rates.FMA_PER_CYCLE * rates.FMA_LATENCY, length)
+                )
                 totals = v.sums(length, chains)
                 for position in self._blocks(f, (2, 3, 4, 5), tile.extent):
                     prefetcher.fetch_about(rate)

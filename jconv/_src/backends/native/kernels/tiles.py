@@ -1,6 +1,7 @@
 """What every kernel is told about its task."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Annotated, NamedTuple
@@ -8,11 +9,13 @@ from typing import Annotated, NamedTuple
 import numpy as np
 
 from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, dot
-from jconv._src.backends.native.codegen.routine import Table
+from jconv._src.backends.native.codegen.routine import Array2D, Table
 from jconv._src.backends.native.codegen.vectors import Simd
 from jconv._src.backends.native.kernels.epilogues import Ending
 from jconv._src.core.geometry import Ints, ceil_div
 
+# The axes of a tile of data. A weight has groups, output and summed channels, and taps.
+GROUP, CHANNEL, BATCH, DEPTH, HEIGHT, WIDTH = range(6)
 Six = tuple[Value, Value, Value, Value, Value, Value]
 Offsets = Annotated[Table, 2]  # Into two arrays.
 
@@ -56,6 +59,22 @@ class Walk:
             table.set_row(row.get(), dot(index, self.source[2:]), dot(index, self.target[2:]))
             row.set(row.get() + 1)
         return table
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """Where a tile's source lies in scratch: one box for each combination of runs of cells."""
+
+    starts: Array2D  # Of each box, on the three spatial axes.
+    bytes: int  # Of one.
+    steps: Ints
+
+    def corners(self, origin: Sequence[Operand]) -> Iterator[tuple[Value, list[Operand]]]:
+        """Each box's number, and the cell of the source at which it starts."""
+        cells = [i * step for i, step in zip(origin, self.steps, strict=True)]
+        for number in self.starts.start.f.loop(0, self.starts.length):
+            starts = self.starts.row(number)
+            yield number, [*cells[:DEPTH], *map(operator.add, cells[DEPTH:], starts)]
 
 
 def combinations(*axes: np.ndarray) -> np.ndarray:

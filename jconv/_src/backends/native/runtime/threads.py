@@ -8,10 +8,11 @@ have begun, so a busy or absent pool cannot block it.
 from enum import IntEnum
 
 from jconv._src.backends.native.codegen.ir import WORD, Function, Operand, Pointer, Value
-from jconv._src.backends.native.codegen.routine import FIND, SCRATCH
+from jconv._src.backends.native.codegen.routine import EXTRAS, FIND, SCRATCH
 
 WORK, HELP = "jconv_work", "jconv_help"
 STAGES, MAX_BUFFERS, LINE_WORDS = 2, 24, 8
+MAX_EXTRAS = MAX_BUFFERS - EXTRAS  # The operands of a call beyond its first two.
 SPINS = 2000  # Then a waiting thread yields, in case the one it waits for has no core.
 
 

@@ -1,0 +1,1 @@
+"""The one added line: `enable`, and `accelerate` on a function or a model."""

@@ -1,0 +1,302 @@
+"""Compile a function as `jax.jit` does, with arguments and results of any kind."""
+
+import functools
+import inspect
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.tree_util import tree_leaves
+
+from jconv._src.adapters.accelerating import frameworks
+from jconv._src.adapters.accelerating.frameworks import CannotCompileError
+from jconv._src.adapters.accelerating.jit_options import JitOptions
+from jconv._src.adapters.accelerating.leaves import (
+    Packed,
+    Static,
+    holds_tracers,
+    is_array,
+    is_constant,
+    key_of,
+    unpacked,
+)
+from jconv._src.adapters.accelerating.numbers import Numbers, RetraceError, as_data, is_number
+from jconv._src.compat import ARRAY, traces
+from jconv._src.errors import BadTypeError
+from jconv._src.graph import compiler
+
+_ARRAYS = {ARRAY}
+_HOLE = Static(None, None)  # Stands in the place of a leaf that is not an array.
+_HAS_PACKED = Static(None, True)
+
+
+@dataclass(slots=True)
+class _Call:
+    """What tracing needs to know of the call that is under way."""
+
+    tree: Any  # Of the owner, and of the arguments that are not static.
+    leaves: list[Any]
+    others: dict[int, Any]  # The leaves that are not arrays, by position.
+    statics: dict[int | str, Any]
+    keys: dict[Any, Any]  # Of the two before, but for the numbers that pass as data.
+    expressions: tuple[Any, ...] = ()
+    is_spent: bool = False  # It changed an argument, so its program must serve no later call.
+
+
+_current: ContextVar[_Call] = ContextVar("call")
+
+
+class _ModelsFoundError(Exception):
+    """A call that took models for plain pytrees must be made again."""
+
+
+class Compiled:
+    """Of `function(owner, *args, **kwargs)`. The owner is read anew on each call."""
+
+    def __init__(self, function: Callable[..., Any], like: Any, options: Mapping[str, Any]) -> None:
+        """`like` has the name and the signature that the caller knows."""
+        self.function, self.options = function, JitOptions(like, options)
+        self._name = getattr(like, "__name__", type(like).__name__)
+        self._jits: dict[int, Any] = {}
+        self._numbers: dict[int, Numbers] = defaultdict(Numbers)
+        self._takes_models: bool | None = None
+        self._is_plain = False  # It has taken no model, and has no static argument.
+        self._changes_arguments = False
+        self._uncompilable: set[Any] = set()
+        compiler.install()
+
+    def __call__(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            if self._is_plain and _ARRAYS.issuperset(map(type, tree_leaves((owner, args, kwargs)))):
+                try:  # A shortcut, since a small program runs for only microseconds.
+                    jitted = self._jits.get(len(args)) or self._jit(len(args))
+                    result, (_, packs) = jitted((owner, None, None), *args, **kwargs)
+                    return unpacked(result, ()) if packs else result
+                except _ModelsFoundError:
+                    self._is_plain, self._takes_models = False, True
+            if not self._runs_as_it_is(depth=0):
+                return self.call(owner, *self.options.split(args, kwargs), self._jit(len(args)))
+        except CannotCompileError:
+            pass
+        with compiler.accelerated():
+            return self.function(owner, *args, **kwargs)
+
+    def _runs_as_it_is(self, depth: int) -> bool:
+        """Inside another jit there is nothing left to compile, and so nothing can get lost."""
+        is_staged = traces.staging_depth() > depth and not self.options.places_arrays
+        return is_staged or frameworks.is_inside_a_model()
+
+    def lower(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_Staged":
+        def lower(*args: Any, **kwargs: Any) -> Any:
+            raise _LoweredError(jitted.lower(*args, **kwargs))
+
+        jitted, (args, kwargs, statics) = self._jit(len(args)), self.options.split(args, kwargs)
+        try:
+            self.call(owner, args, kwargs, statics, lower, is_staged=True)
+        except _LoweredError as lowered:
+            return _Staged(lowered.args[0], self, owner, statics)
+        except CannotCompileError:
+            pass
+        raise BadTypeError("this call changes what only Python can, so it cannot be lowered.")
+
+    def _jit(self, count: int) -> Any:
+        if count not in self._jits:
+
+            def traced(*args: Any, **kwargs: Any) -> Any:
+                return self._trace(*args, **kwargs)
+
+            traced.__name__ = self._name
+            self._jits[count] = jax.jit(traced, **self.options.for_call(count))
+        return self._jits[count]
+
+    def call(
+        self,
+        owner: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        statics: dict[int | str, Any],
+        jitted: Callable[..., Any],
+        is_staged: bool = False,
+    ) -> Any:
+        tree, run = (owner, args, kwargs), functools.partial(self._run, statics, jitted, is_staged)
+        if self._takes_models is None:  # Later, tracing finds any that come.
+            self._takes_models = frameworks.has_models(tree)
+            self._is_plain = not (self._takes_models or self.options.has_statics)
+        if not self._takes_models:
+            try:
+                return run(tree)[0]
+            except _ModelsFoundError:
+                self._is_plain, self._takes_models = False, True
+        return frameworks.call_with_states(run, tree)
+
+    def _run(self, statics: Any, jitted: Any, is_staged: bool, tree: Any) -> tuple[Any, Any]:
+        leaves, structure = jax.tree.flatten(tree)
+        others = {}
+        if not _ARRAYS.issuperset(map(type, leaves)):
+            others = {
+                i: a for i, a in enumerate(leaves) if type(a) is not ARRAY and not is_array(a)
+            }
+        if others:
+            holed = leaves.copy()
+            for position in others:
+                holed[position] = _HOLE
+            tree = jax.tree.unflatten(structure, holed)
+        while True:
+            call = _Call(structure, leaves, others, statics, {})
+            key, data = self._key(call, is_staged) if others or statics else (None, None)
+            if self._uncompilable and (key, structure) in self._uncompilable:
+                raise CannotCompileError
+            token = _current.set(call)
+            try:
+                result, (changes, packs) = jitted((tree[0], key, data), *tree[1], **tree[2])
+            except RetraceError:
+                continue
+            except CannotCompileError:
+                self._uncompilable.add((key, structure))
+                raise
+            finally:
+                _current.reset(token)
+            if key is not None and call.is_spent:
+                key.key = object()
+            return unpacked((result, changes), leaves) if packs else (result, changes)
+
+    def _key(self, call: _Call, is_staged: bool) -> tuple[Static, list[Any]]:
+        """What sets the call's program apart, and the numbers that pass as data."""
+        numbers = self._numbers[len(call.leaves)]
+        changing = () if self._changes_arguments else numbers.changing(call.others, is_staged)
+        call.expressions = numbers.expressions(changing)
+        if (data := as_data(call.expressions, call.leaves)) is None:
+            changing, call.expressions, data = (), (), []
+        for position, leaf in call.others.items():
+            if position not in changing:
+                if not is_constant(leaf) and frameworks.is_stateful(leaf):
+                    raise _ModelsFoundError
+                call.keys[position] = key_of(leaf)
+        call.keys |= {(name,): key_of(value) for name, value in call.statics.items()}
+        kinds = tuple(type(call.leaves[position]) for position in changing)
+        return Static(None, (tuple(call.keys.items()), kinds, call.expressions)), data
+
+    def _trace(self, hidden: tuple[Any, Any, Any], /, *args: Any, **kwargs: Any) -> Any:
+        owner, key, data = hidden
+        if key is None and self._runs_as_it_is(depth=1):
+            raise CannotCompileError
+        if not self._takes_models and frameworks.has_models((owner, args, kwargs)):
+            raise _ModelsFoundError
+        given, structure = jax.tree.flatten((owner, args, kwargs))
+        call = _Call(structure, given, {}, {}, {}) if key is None else _current.get()
+        arrays = iter(given)
+        leaves = [
+            call.others[i] if i in call.others else next(arrays) for i in range(len(call.leaves))
+        ]
+        run = functools.partial(self._trace_once, call, leaves)
+        if changing := {i: leaf for i, leaf in call.others.items() if i not in call.keys}:
+            tracers = dict(zip(call.expressions, data, strict=True))
+            outcome = self._numbers[len(leaves)].trace(run, changing, tracers)
+        else:
+            outcome = run({})
+        result, changes = jax.tree.map(lambda a: a if is_array(a) else Packed.of(a, {}), outcome)
+        nodes = jax.tree.leaves((result, changes), is_leaf=lambda node: isinstance(node, Packed))
+        return result, (changes, _HAS_PACKED if any(isinstance(n, Packed) for n in nodes) else None)
+
+    def _trace_once(self, call: _Call, leaves: list[Any], numbers: Mapping[int, Any]) -> Any:
+        """The result and the changes to models, with only arrays and numbers as leaves."""
+
+        def function(tree: Any) -> Any:
+            owner, (args, kwargs) = tree[0], self.options.join(tree[1], tree[2], call.statics)
+            with compiler.accelerated():
+                return self.function(owner, *args, **kwargs)
+
+        tree = jax.tree.unflatten(call.tree, [numbers.get(*pair) for pair in enumerate(leaves)])
+        result, changes = frameworks.run_with_models(function, tree, self.options.donates)
+        objects = {i: leaf for i, leaf in call.others.items() if not is_constant(leaf)}
+        self._check_unchanged(call, objects | {(n,): value for n, value in call.statics.items()})
+        # jit would copy each weight that a model hands back as it came.
+        inputs = {} if self.options.donates else {id(a): i for i, a in enumerate(leaves)}
+
+        def unchanged(leaf: Any) -> Any:
+            is_input = is_array(leaf) and id(leaf) in inputs
+            return Packed.argument(inputs[id(leaf)]) if is_input else leaf
+
+        def packed(leaf: Any) -> Any:
+            is_plain = is_array(leaf) or is_number(leaf) or isinstance(leaf, bool)
+            return leaf if is_plain else Packed.of(leaf, objects)
+
+        return jax.tree.map(packed, (result, jax.tree.map(unchanged, changes)))
+
+    def _check_unchanged(self, call: _Call, objects: Mapping[Any, Any]) -> None:
+        for place, value in objects.items():
+            if not is_constant(value) and holds_tracers(value):
+                raise BadTypeError(
+                    f"{self._name} stores a traced value in a {type(value).__name__}, which is not "
+                    "a pytree. Return the value instead, or call jconv.enable()."
+                )
+            if key_of(value) != call.keys[place]:
+                call.is_spent = self._changes_arguments = True
+
+
+class _LoweredError(Exception):
+    """Carries the lowered program out of a call, which has no results to go on with."""
+
+
+class _Staged:
+    """JAX's `Lowered` or `Compiled`, for a program that takes more than arrays."""
+
+    def __init__(self, stage: Any, compiled: Compiled, owner: Any, statics: Any) -> None:
+        self._stage, self._rest = stage, (compiled, owner, statics)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stage, name)
+
+    def compile(self, *args: Any, **kwargs: Any) -> "_Staged":
+        return _Staged(self._stage.compile(*args, **kwargs), *self._rest)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        compiled, owner, statics = self._rest
+        return compiled.call(owner, args, kwargs, statics, self._stage, is_staged=True)
+
+
+def _owned(fn: Callable[..., Any]) -> tuple[Callable[..., Any], Any]:
+    """A function that takes an owner first, and the owner: what may change between calls."""
+    if inspect.ismethod(fn) and not is_constant(fn.__self__):
+        return fn.__func__, fn.__self__
+    if type(fn) is functools.partial:
+        function, owner = _owned(fn.func)
+        if owner is not None or frameworks.has_models((fn.args, fn.keywords)):
+
+            def completed(parts: Any, /, *args: Any, **kwargs: Any) -> Any:
+                return function(parts[0], *parts[1], *args, **parts[2] | kwargs)
+
+            return completed, (owner, fn.args, fn.keywords)
+    elif not jax.tree_util.all_leaves([fn]) or not (inspect.isroutine(fn) or is_constant(fn)):
+        return operator.call, fn
+    return lambda _, /, *args, **kwargs: fn(*args, **kwargs), None
+
+
+def as_function(fn: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
+    function, owner = _owned(fn)
+    compiled = Compiled(function, fn, options)
+
+    @functools.wraps(fn, updated=())
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        with compiler.accelerated():
+            return fn(*args, **kwargs)
+
+    plain = jax.jit(marked, **options)
+
+    @functools.wraps(fn, updated=())
+    def accelerated(*args: Any, **kwargs: Any) -> Any:
+        return compiled(owner, args, kwargs)
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        dynamic = compiled.options.split(args, kwargs)[:2]
+        takes_arrays = all(map(is_array, jax.tree.leaves(dynamic)))
+        if takes_arrays and owner is None and not frameworks.has_models(dynamic):
+            return plain.lower(*args, **kwargs)
+        return compiled.lower(owner, args, kwargs)
+
+    vars(accelerated).update(lower=lower, trace=plain.trace, eval_shape=plain.eval_shape)
+    return accelerated

@@ -1,0 +1,72 @@
+"""Rewrite each whole program as JAX begins to lower it, after all transformations."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax._src.interpreters import mlir
+
+from jconv._src.compat import jaxprs, marks
+from jconv._src.compat.jaxprs import Jaxpr
+from jconv._src.compat.primitives import Lowering, lowering_in
+
+NAME = "lower_jaxpr_to_module"
+_PARAMETERS = {"jaxpr", "platforms", "axis_context", "lowering_parameters"}
+
+# Gets a Lowering for each platform, and returns the jaxpr itself if it changes nothing.
+Compiler = Callable[[Jaxpr, Sequence[Lowering]], Jaxpr]
+
+
+def is_installed() -> bool:
+    return hasattr(getattr(mlir, NAME, None), "jconv_compiler")
+
+
+def install(compiler: Compiler) -> bool:
+    """False if this JAX has no such function, or one that takes other arguments."""
+    if is_installed():
+        return True
+    original: Any = getattr(mlir, NAME, None)
+    if not callable(original) or not set(inspect.signature(original).parameters) >= _PARAMETERS:
+        return False
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        given = bound.arguments
+        jaxpr, exporting = given["jaxpr"], given["lowering_parameters"].for_export
+        with marks.unmarked():
+            with jax.core.eval_context():
+                axes = _with_mesh(given)
+                lowerings = [lowering_in(name, axes, exporting) for name in given["platforms"]]
+                if (compiled := compiler(jaxpr, lowerings)) is not jaxpr:
+                    given["axis_context"] = axes
+                given["jaxpr"] = marks.without_marks(compiled)
+            return original(*bound.args, **bound.kwargs)
+
+    vars(lower)["jconv_compiler"] = compiler
+    setattr(mlir, NAME, lower)
+    return True
+
+
+def _with_mesh(given: dict[str, Any]) -> Any:
+    """The axis context with the mesh that `on_shards` needs, which JAX omits for lax's own ops."""
+    axes = given["axis_context"]
+    if getattr(axes, "num_devices", 1) == 1 or axes.abstract_mesh is not None:
+        return axes
+    meshes = {mesh for mesh in _meshes(given) if not mesh.empty}
+    concrete = [mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh)]
+    shapes = {(mesh.axis_names, mesh.axis_sizes) for mesh in meshes}
+    if len(shapes) != 1 or not concrete or concrete[0].size != axes.num_devices:
+        return axes
+    return type(axes)(axes.num_devices, tuple(concrete[0].devices.flat), concrete[0].abstract_mesh)
+
+
+def _meshes(given: dict[str, Any]) -> Iterator[Any]:
+    values = [*(given.get("arg_shardings") or ()), *(given.get("result_shardings") or ())]
+    for equation in jaxprs.all_equations(given["jaxpr"]):
+        for value in equation.params.values():
+            values += value if isinstance(value, tuple) else [value]
+    return (value.mesh for value in values if isinstance(value, jax.sharding.NamedSharding))

@@ -1,0 +1,99 @@
+"""Elementwise work and the sums that follow it, as data that XLA and a kernel can both run."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jconv._src.core.activations import NAMED, Clip, LeakyRelu, maximum
+from jconv._src.core.geometry import Ints
+
+T = TypeVar("T")
+
+_IN_LAX = "add sub mul div neg abs gt ge lt le eq select_n tanh logistic erf erfc"
+OPERATIONS: dict[str, Callable[..., Array]] = {name: getattr(lax, name) for name in _IN_LAX.split()}
+OPERATIONS |= {"and": lax.bitwise_and, "or": lax.bitwise_or}
+OPERATIONS |= {"max": maximum, "min": lambda a, b: -maximum(-a, -b)}
+CONSTANT, OPERAND = "constant", "operand"
+
+
+class Term(NamedTuple):
+    """Makes one value from earlier ones. Value 0 is the formula's input, and term n is value n + 1.
+
+    Its `op` is an activation, one of OPERATIONS, a CONSTANT, or a read of the next OPERAND.
+    """
+
+    op: str | Clip | LeakyRelu
+    inputs: Ints = ()
+    constant: str = ""  # In hexadecimal, so that 0.0 and -0.0 differ.
+
+
+class Operand(NamedTuple):
+    """An array that a formula reads beside its input. It repeats along the axes that it lacks."""
+
+    axes: Ints  # For each of its own axes, the input's axis that it runs along.
+    dtype: str = ""  # If it is not the input's.
+
+
+class Result(NamedTuple):
+    value: int = -1
+    summed: Ints = ()  # The axes over which it is summed.
+
+
+@dataclass(frozen=True)
+class Formula:
+    """All of its values have the shape and the dtype of its input, or are boolean."""
+
+    terms: tuple[Term, ...] = ()
+    operands: tuple[Operand, ...] = ()
+    results: tuple[Result, ...] = (Result(),)
+
+    @classmethod
+    def of(cls, bias_axis: int | None, activation: Any = None) -> "Formula":
+        """A layer's bias, if it has an axis, and then its activation."""
+        operands = () if bias_axis is None else (Operand((bias_axis,)),)
+        terms = (Term(OPERAND), Term("add", (0, 1))) * len(operands)
+        return cls(terms + (Term(activation, (len(terms),)),) * bool(activation), operands)
+
+    def __bool__(self) -> bool:
+        return self != IDENTITY
+
+    def run(
+        self,
+        first: T,
+        operands: Sequence[T],
+        constant: Callable[[float], T],
+        operate: Callable[..., T],
+    ) -> list[T]:
+        """The value of each result before its sum, on values of any kind."""
+        values, unread = [first], iter(operands)
+        for op, inputs, digits in self.terms:
+            if inputs:
+                values.append(operate(op, *(values[number] for number in inputs)))
+            else:
+                values.append(constant(float.fromhex(digits)) if op == CONSTANT else next(unread))
+        return [values[result.value] for result in self.results]
+
+    def evaluate(self, first: Array, *arrays: Array) -> list[Array]:
+        """The results, in JAX's own operations."""
+
+        def aligned(operand: Operand, array: Array) -> Array:
+            sizes = dict(zip(operand.axes, array.shape, strict=True))
+            shape = [sizes.get(axis, 1) for axis in range(first.ndim)]
+            return lax.broadcast_in_dim(array.astype(first.dtype), shape, operand.axes)
+
+        operands = [aligned(*pair) for pair in zip(self.operands, arrays, strict=True)]
+        values = self.run(first, operands, partial(lax.full_like, first), _operate)
+        pairs = zip(values, self.results, strict=True)
+        return [value.sum(result.summed) if result.summed else value for value, result in pairs]
+
+
+def _operate(op: Any, *values: Array) -> Array:
+    operands = jnp.broadcast_arrays(*values) if op in ("select_n", "max", "min") else values
+    return (OPERATIONS.get(op) or NAMED.get(op, op))(*operands)
+
+
+IDENTITY = Formula()

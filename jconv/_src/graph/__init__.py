@@ -1,0 +1,1 @@
+"""The compiler of whole programs: capture a jaxpr, fold it, and partition it into regions."""

@@ -1,0 +1,144 @@
+"""Run the passes on each jaxpr of a program that holds work for them."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from math import inf
+from typing import Any, NamedTuple
+
+import jax
+
+from jconv._src import options
+from jconv._src.compat import hook, jaxprs, marks
+from jconv._src.compat.jaxprs import Atom, Equation, Jaxpr
+from jconv._src.compat.marks import Marks, marks_of
+from jconv._src.compat.primitives import Lowering
+from jconv._src.graph.capture import CONVOLUTION, LAX_WORK, translation
+from jconv._src.graph.fold import fold
+from jconv._src.graph.graph import Graph
+from jconv._src.graph.nodes import differs_from_lax, has_a_plan, product_of
+from jconv._src.graph.partition import partition
+
+after_each_pass: list[Callable[[Graph], None]] = []  # The tests put the verifier here.
+_is_enabled = False
+
+
+@cache
+def install() -> bool:
+    """Have JAX run the compiler on every program. False, with one warning, if it cannot."""
+    if hook.install(lambda jaxpr, lowerings: Compilation(lowerings).run(jaxpr)):
+        return True
+    warnings.warn(
+        f"jconv does not know how JAX {jax.__version__} lowers a program, so enable() and "
+        "accelerate leave every program as it is. jconv's own ops still work. Upgrade jconv.",
+        stacklevel=4,
+    )
+    return False
+
+
+def take_everything(is_enabled: bool) -> None:
+    """Whether to take over programs for a CPU that are not marked as accelerated."""
+    global _is_enabled
+    if is_enabled != _is_enabled and install():
+        _is_enabled = is_enabled
+        jax.clear_caches()
+
+
+def accelerated() -> contextlib.AbstractContextManager[Any]:
+    """A block whose convolutions and poolings the compiler takes over."""
+    if not install():
+        return contextlib.nullcontext()
+    return marks.marked(Marks(options.current.value, is_accelerated=True))
+
+
+class _Place(NamedTuple):
+    """Of a jaxpr in its program."""
+
+    marks: Marks
+    calls: float  # Of kernels in one run of the program, if all lay here.
+    in_loop: bool = False
+    is_loop_body: bool = False
+
+    def within(self, node: Equation) -> "_Place":
+        """That of a node's jaxprs."""
+        name, own = node.primitive.name, marks_of(node, self.marks)
+        is_endless = name in ("while", "custom_linear_solve")
+        repeats = inf if is_endless else max(1, node.params.get("length", 1))
+        loops = repeats > (node.params.get("unroll", 1) or repeats)
+        return _Place(own, self.calls * repeats, self.in_loop or loops, loops)
+
+
+class Compilation:
+    """Of one program, for all the platforms that it is lowered for."""
+
+    def __init__(self, lowerings: Sequence[Lowering]) -> None:
+        self.lowerings = lowerings
+        # For the result of each node that stays with lax: why, or jconv's node that lost to it.
+        self.left: dict[Atom, str | Equation] = {}
+        self._compiled = cache(self._compile)
+        self._calls_in = cache(self._count_calls)
+
+    def run(self, jaxpr: Jaxpr) -> Jaxpr:
+        is_for_a_cpu = all(low.platform == "cpu" and not low.exporting for low in self.lowerings)
+        outer = Marks(options.current.value, _is_enabled and is_for_a_cpu)
+        return self._compiled(jaxpr, _Place(outer, self._calls_in(jaxpr, outer)))
+
+    def _count_calls(self, jaxpr: Jaxpr, outer: Marks) -> int:
+        """The convolutions and poolings that are to be taken over, with each loop's once."""
+        return sum(self._calls_at(node, outer) for node in jaxprs.opened(jaxpr).eqns)
+
+    def _calls_at(self, node: Equation, outer: Marks) -> int:
+        if node.primitive.name in jaxprs.CONTROL_FLOW:
+            own = marks_of(node, outer)
+            return sum(self._calls_in(inner, own) for inner in jaxprs.inner_jaxprs(node))
+        is_work = node.primitive.name in LAX_WORK or product_of(node) is not None
+        return is_work and marks_of(node, outer).is_accelerated
+
+    def _compile(self, jaxpr: Jaxpr, place: _Place) -> Jaxpr:
+        if not self._calls_in(jaxpr, place.marks):
+            return jaxpr
+        capture = partial(Graph.rewritten, rule=partial(self._capture, place))
+        passes: list[Callable[[Graph], Graph]] = [capture, fold]
+        if len(self.lowerings) == 1:
+            passes.append(
+                partial(partition, lowering=self.lowerings[0], is_loop=place.is_loop_body)
+            )
+        graph = Graph.of(jaxpr)
+        for run_pass in passes:
+            graph = run_pass(graph)
+            for check in after_each_pass:
+                check(graph)
+        return graph.as_jaxpr()
+
+    def _capture(self, place: _Place, graph: Graph, node: Equation) -> Sequence[Atom]:
+        """Inline calls, so that neighbours meet, compile other bodies, and take over lax's work."""
+        name = node.primitive.name
+        if (name not in jaxprs.CONTROL_FLOW and name not in LAX_WORK) or marks.is_annotated(node):
+            return graph.add(node)
+        inside = place.within(node)
+        if body := jaxprs.plain_body(node):
+            return graph.inline(body, node.invars, node, partial(self._capture, inside))
+        if name in jaxprs.CONTROL_FLOW:
+            return graph.add(jaxprs.with_inner_jaxprs(node, lambda j: self._compiled(j, inside)))
+        if inside.marks.is_accelerated:
+            known = inside.marks.options._replace(calls=place.calls, in_loop=place.in_loop)
+            with options.current(known):
+                return self._take_over(graph, node)
+        return graph.add(node)
+
+    def _take_over(self, graph: Graph, node: Equation) -> Sequence[Atom]:
+        """A node stays as it is if jconv would only run lax's op in other words."""
+        replacement, inputs = translation(graph, node)
+        is_on_a_gpu = all(lowering.platform == "gpu" for lowering in self.lowerings)
+        if is_on_a_gpu and node.primitive.name == CONVOLUTION and node.outvars[0].aval.ndim > 5:
+            replacement = "no layer of over three axes is reported to be slow on a GPU"
+        if isinstance(replacement, str):
+            self.left[node.outvars[0]] = replacement
+            return graph.add(node)
+        body = jaxprs.trace_at(replacement, inputs, node)
+        (own,) = (e for e in jaxprs.all_equations(body) if has_a_plan(e))
+        if any(differs_from_lax(own, lowering) for lowering in self.lowerings):
+            return graph.inline(body, inputs, node, Graph.add_flat)
+        self.left[node.outvars[0]] = own
+        return graph.add(node)

@@ -1,0 +1,64 @@
+"""What the compiler knows of the nodes that are jconv's own."""
+
+from dataclasses import replace
+from typing import Any
+
+from jconv._src.compat.jaxprs import Equation
+from jconv._src.compat.primitives import Lowering
+from jconv._src.core.plan import Plan
+from jconv._src.core.target import Target
+from jconv._src.planning.choice import is_surely_native
+from jconv._src.planning.targets import target_of
+from jconv._src.primitives.convolutions import OPS, ConvCall
+from jconv._src.primitives.linear_op import PREFIX
+from jconv._src.primitives.pooling import PoolCall
+from jconv._src.primitives.regions import Product, Region
+
+
+def product_of(node: Equation) -> Product | None:
+    """The convolution that a node runs, with all that is fused into it."""
+    call = node.params.get("call")
+    if isinstance(call, Region):
+        return call.as_layer()
+    if not isinstance(call, ConvCall):
+        return None
+    op: Any = node.primitive.name.removeprefix(PREFIX)
+    return Product(op if op in OPS else call.forward_op, call)
+
+
+def target_at(node: Equation, lowering: Lowering) -> Target:
+    return target_of(lowering.at(node))
+
+
+def is_native(node: Equation, lowering: Lowering) -> bool:
+    if product := product_of(node):
+        call, target = product.call, target_at(node, lowering)
+        problem = replace(call, target=target).problem(
+            product.op, *(a.aval for a in node.invars[:2])
+        )
+        if is_surely_native(problem, target, call.algorithm, call.options):
+            return True
+    plan = plan_of(node, lowering)
+    return plan is not None and plan.backend == "native"
+
+
+def differs_from_lax(node: Equation, lowering: Lowering) -> bool:
+    return (
+        is_native(node, lowering) or getattr(plan_of(node, lowering), "algorithm", "lax") != "lax"
+    )
+
+
+def has_a_plan(node: Equation) -> bool:
+    return isinstance(node.params.get("call"), ConvCall | PoolCall)
+
+
+def plan_of(node: Equation, lowering: Lowering) -> Plan | None:
+    """The one that it will get when it is lowered, if it is a convolution or a pooling."""
+    types = [atom.aval for atom in node.invars]
+    if product := product_of(node):
+        call = replace(product.call, target=target_at(node, lowering))
+        return call.plan(call.problem(product.op, *types[:2]))
+    if isinstance(pooling := node.params.get("call"), PoolCall):
+        pooling = replace(pooling, target=target_at(node, lowering))
+        return pooling.plan(pooling.problem(types[0].shape))
+    return None
