@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-arm lint docs bench notebooks
+.PHONY: demo test check test-arm lint docs bench notebooks
 
 # make demo PHOTO=my.jpg trains on your own picture.
 demo: $(VENV)/.demo
@@ -11,6 +11,12 @@ demo: $(VENV)/.demo
 # make test EXTRAS=peers also compares with PyTorch and ONNX Runtime.
 test: $(VENV)/.test $(EXTRAS:%=$(VENV)/.%)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+# A part of the tests that takes under three minutes, for use between commits.
+CHECKS = tests/graph tests/adapters/test_arguments.py tests/adapters/test_nnx_models.py \
+  tests/ops/test_conv.py tests/ops/test_pooling.py tests/native/test_sweep.py
+check: $(VENV)/.test
+	JCONV_FUZZ=0:12 JCONV_SWEEP=0:8 $(BIN)/python -m pytest -q -x -n auto --maxprocesses 8 $(CHECKS)
 
 # The kernel tests on an emulated ARM CPU. It needs qemu-aarch64 and micromamba.
 ARM = $(abspath $(VENV))/arm
@@ -38,12 +44,17 @@ docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict
 
 # make bench ARGS="transposed --mode forward" times fewer rows.
-bench: $(VENV)/.peers
+bench: $(VENV)/.peers $(VENV)/.openvino
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # make notebooks ARGS=--inplace also saves their outputs.
 notebooks: $(VENV)/.notebooks
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute $(ARGS) notebooks/*.ipynb
+
+# Its dependencies are only NumPy and a telemetry client.
+$(VENV)/.openvino: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps openvino
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -17,7 +17,7 @@ from benchmarks import jax_ops, peak, report, workloads
 from benchmarks.filters import FILTERS, measure_filter
 from benchmarks.models import measure_network
 from benchmarks.networks import NETWORKS, Network
-from benchmarks.timing import keep_freed_memory, race
+from benchmarks.timing import in_a_plain_process, keep_freed_memory, race
 from benchmarks.workloads import Workload
 
 GPU_BATCH_FACTOR = 16
@@ -80,7 +80,7 @@ def measure(row: Workload, mode: str, dtype: str, libraries: list[str]) -> repor
 def main() -> None:
     keep_freed_memory()
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("rows", nargs="*", help="names or groups, such as networks (default: all)")
+    parser.add_argument("rows", nargs="*", help="names or groups, such as models (default: all)")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--mode", choices=["forward", "training"], help="default: both")
     parser.add_argument("--skip", nargs="+", choices=["xla", "lax", *report.PEERS], default=[])
@@ -108,19 +108,23 @@ def main() -> None:
         print(f"[{number}/{len(jobs)}] {row.name}, {mode}", file=sys.stderr, flush=True)
         if isinstance(row, Workload):
             results.append(measure(row, mode, args.dtype, libraries))
-        elif args.dtype == "float32":
-            is_network = isinstance(row, Network)
-            results.append(
-                measure_network(row, mode, libraries) if is_network else measure_filter(row)
-            )
+        elif args.dtype != "float32":
+            continue
+        elif not isinstance(row, Network):
+            results.append(measure_filter(row))
+        elif device.platform == "cpu":
+            results.append(in_a_plain_process(measure_network, row, mode, libraries))
+        else:
+            results.append(measure_network(row, mode, libraries))
 
     versions = ", ".join(f"{name} {version(name)}" for name in ["jax", *peers])
     print(f"{device.device_kind}, {args.dtype}, batches times {factor}; {versions}.")
     print("Milliseconds. Two figures in a cell are for channels first and channels last.")
     if best := peak.measure():
         print(f"Peak: {best.gflops:.0f} GFLOP/s in float32, and {best.gigabytes:.0f} GB/s.")
-    for mode in dict.fromkeys(result.mode for result in results):
-        print(f"\n{report.table(results, mode)}")
+    for are_models, mode in dict.fromkeys((r.row.group == "models", r.mode) for r in results):
+        chosen = [r for r in results if (r.row.group == "models", r.mode) == (are_models, mode)]
+        print(f"\n{report.table(chosen)}")
     print(f"\n{report.summary(results)}")
     if args.json:
         records = [

@@ -25,7 +25,7 @@ def main() -> None:
     figure, axes = plt.subplots(1, 2, figsize=(10, 9), sharey=True, layout="constrained")
     titles = {
         "lax": "plain jax.lax (the lower of two layouts)",
-        "peer": "the faster peer",
+        "peer": "the fastest peer",
     }
     for axis, (against, title) in zip(axes, titles.items(), strict=True):
         for mode, marker in [("forward", "o"), ("training", "x")]:

@@ -1,7 +1,7 @@
-"""The networks' operations in plain lax, in PyTorch and in ONNX."""
+"""The models' layers in plain JAX and in PyTorch, on the same parameters."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from math import prod
 from typing import Any
 
 import jax
@@ -11,153 +11,177 @@ from jax import Array, lax
 
 from benchmarks.networks import Layer, Network
 
+EPSILON = 1e-5
 
-class LaxOps:
-    """Channels last, with Flax's order of weights."""
 
-    relu, relu6, leaky_relu, tanh = map(
-        staticmethod, (jax.nn.relu, jax.nn.relu6, jax.nn.leaky_relu, jnp.tanh)
-    )
-    add, divide = staticmethod(jnp.add), staticmethod(jnp.divide)
+class JaxOps:
+    """Channels last, with Flax's order of weights and its formulas."""
 
-    def __init__(self, parameters: Callable[[Array, Layer], tuple[Any, Any]]) -> None:
-        self.parameters = parameters
+    def __init__(self, take: Callable[[str, tuple[int, ...]], Any], training: bool) -> None:
+        """`take` gives the next parameter, from its kind and shape."""
+        self.take, self.training = take, training
+
+    def _per_channel(self, kind: str, x: Array) -> Array:
+        return jnp.expand_dims(self.take(kind, x.shape[-1:]), range(x.ndim - 1))
 
     def conv(self, x: Array, layer: Layer) -> Array:
-        (w, bias), rank = self.parameters(x, layer), x.ndim - 2
+        rank = x.ndim - 2
         space, strides = "HW"[-rank:], [layer.stride] * rank
         numbers = f"N{space}C", f"{space}IO", f"N{space}C"
+        shape = *[layer.kernel] * rank, x.shape[-1] // layer.groups, layer.outputs
         if layer.transposed:
-            y = lax.conv_transpose(x, w, strides, "SAME", dimension_numbers=numbers)
+            y = lax.conv_transpose(
+                x, self.take("transposed", shape), strides, "SAME", None, numbers
+            )
         else:
             padding, dilation = [(layer.padding, layer.padding)] * rank, [layer.dilation] * rank
             y = lax.conv_general_dilated(
-                x, w, strides, padding, None, dilation, numbers, layer.groups
+                x,
+                self.take("weight", shape),
+                strides,
+                padding,
+                None,
+                dilation,
+                numbers,
+                layer.groups,
             )
-        return y + jnp.expand_dims(bias, range(rank + 1))
+        return y + self._per_channel("shift", y) if layer.bias else y
+
+    def dense(self, x: Array, outputs: int) -> Array:
+        y = x @ self.take("weight", (x.shape[-1], outputs))
+        return y + self._per_channel("shift", y)
+
+    def _normalized(self, x: Array, mean: Array, variance: Array) -> Array:
+        factor = lax.rsqrt(variance + EPSILON) * self._per_channel("scale", x)
+        return (x - mean) * factor + self._per_channel("shift", x)
+
+    def batch_norm(self, x: Array) -> Array:
+        if self.training:
+            return self._normalized(x, *_moments(x, range(x.ndim - 1)))
+        return self._normalized(x, self._per_channel("shift", x), self._per_channel("scale", x))
+
+    def group_norm(self, x: Array, groups: int) -> Array:
+        size = x.shape[-1] // groups
+        moments = _moments(x.reshape(*x.shape[:-1], groups, size), (1, 2, 4))
+        return self._normalized(x, *(jnp.repeat(m[..., 0], size, -1) for m in moments))
+
+    def layer_norm(self, x: Array) -> Array:
+        return self._normalized(x, *_moments(x, (-1,)))
+
+    def activate(self, x: Array, name: str, *slope: float) -> Array:
+        return jax.nn.gelu(x, False) if name == "gelu" else getattr(jax.nn, name)(x, *slope)
 
     def max_pool(self, x: Array, kernel: int, stride: int) -> Array:
         padding = [(0, 0), *[((kernel - 1) // 2,) * 2] * 2, (0, 0)]
-        return lax.reduce_window(
-            x, -np.inf, lax.max, (1, kernel, kernel, 1), (1, stride, stride, 1), padding
-        )
+        window, strides = (1, kernel, kernel, 1), (1, stride, stride, 1)
+        return lax.reduce_window(x, -np.inf, lax.max, window, strides, padding)
+
+    def avg_pool(self, x: Array, kernel: int) -> Array:
+        window = 1, kernel, kernel, 1
+        return lax.reduce_window(x, 0.0, lax.add, window, window, "VALID") / kernel**2
+
+    def global_mean(self, x: Array) -> Array:
+        return x.mean((1, 2), keepdims=True)
+
+    def upsample(self, x: Array, factor: int, method: str) -> Array:
+        batch, height, width, channels = x.shape
+        return jax.image.resize(x, (batch, factor * height, factor * width, channels), method)
 
     def concatenate(self, x: Array, y: Array) -> Array:
         return jnp.concatenate([x, y], -1)
 
 
-def in_lax(network: Network) -> Callable[..., Array]:
-    """A function of the data, then of each weight and bias."""
+def _moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
+    mean, square = (values.mean(tuple(axes), keepdims=True) for values in (x, x * x))
+    return mean, jnp.maximum(square - mean * mean, 0)
 
-    def function(x: Array, *parameters: Array) -> Array:
+
+def in_jax(network: Network, training: bool) -> Callable[..., Any]:
+    """A function of the data and the parameters. In training, a cotangent comes first."""
+
+    def forward(x: Array, parameters: Sequence[Array]) -> Array:
         unread = iter(parameters)
-        ops: Any = LaxOps(lambda *_: (next(unread), next(unread)))
-        return network.build(ops, x)
+        return network.build(JaxOps(lambda *_: next(unread), training), x)
 
-    return function
+    def step(cotangent: Array, x: Array, parameters: Sequence[Array]) -> Any:
+        y, pullback = jax.vjp(lambda parameters: forward(x, parameters), parameters)
+        return y, pullback(cotangent)
+
+    return step if training else forward
 
 
-def inputs(network: Network) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """The same arrays for lax, and in the layouts of PyTorch and ONNX."""
-    rng = np.random.default_rng(0)
-    x = rng.standard_normal(network.x, np.float32)
-    ours, theirs = [np.moveaxis(x, 1, -1)], [x]
+def inputs(network: Network, training: bool) -> tuple[list[Any], list[np.ndarray]]:
+    """The arguments of `in_jax`; and the data and the parameters in PyTorch's layouts."""
+    rng, ours = np.random.default_rng(0), []
+    batch = network.training_batch if training else network.x[0]
+    theirs = [rng.standard_normal((batch, *network.x[1:]), np.float32)]
 
-    def draw(x: Array, layer: Layer) -> tuple[np.ndarray, np.ndarray]:
-        rank = x.ndim - 2
-        w = rng.standard_normal(
-            (*[layer.kernel] * rank, x.shape[-1] // layer.groups, layer.outputs), np.float32
-        )
-        w *= (layer.outputs / w.size) ** 0.5
-        bias = 0.1 * rng.standard_normal(layer.outputs, np.float32)
-        ours.extend([w, bias])
-        if layer.transposed:
-            theirs.extend([np.moveaxis(np.flip(w, tuple(range(rank))), (-2, -1), (0, 1)), bias])
+    def draw(kind: str, shape: tuple[int, ...]) -> np.ndarray:
+        values = rng.standard_normal(shape, np.float32)
+        if kind in ("scale", "shift"):
+            values = stored = 0.1 * values + (kind == "scale")
         else:
-            theirs.extend([np.moveaxis(w, (-1, -2), (0, 1)), bias])
-        return w, bias
+            values *= prod(shape[:-1]) ** -0.5
+            stored = np.moveaxis(values, (-1, -2), (0, 1))
+        if kind == "transposed":
+            stored = np.flip(stored.swapaxes(0, 1), tuple(range(2, len(shape))))
+        ours.append(values)
+        theirs.append(np.ascontiguousarray(stored))
+        return values
 
-    ops: Any = LaxOps(draw)
-    jax.eval_shape(lambda x: network.build(ops, x), ours[0])
-    return ours, [np.ascontiguousarray(array) for array in theirs]
+    x = np.ascontiguousarray(np.moveaxis(theirs[0], 1, -1))
+    y = jax.eval_shape(lambda x: network.build(JaxOps(draw, training), x), x)
+    cotangent = [rng.standard_normal(y.shape, np.float32)] if training else []
+    return [*cotangent, x, ours], theirs
 
 
 class TorchOps:
-    def __init__(self, parameters: Sequence[Any]) -> None:
+    def __init__(self, parameters: Sequence[Any], training: bool) -> None:
         import torch
 
-        self.torch, self.functional, self.unread = torch, torch.nn.functional, iter(parameters)
-        self.relu, self.relu6 = (
-            partial(f, inplace=True) for f in (self.functional.relu, self.functional.relu6)
-        )
-        self.leaky_relu, self.tanh, self.add, self.divide = (
-            self.functional.leaky_relu,
-            torch.tanh,
-            torch.add,
-            torch.div,
-        )
+        self.torch = torch
+        self.functional: Any = torch.nn.functional
+        self.unread, self.training = iter(parameters), training
+
+    def _take(self, count: int) -> list[Any]:
+        return [next(self.unread) for _ in range(count)]
 
     def conv(self, x: Any, layer: Layer) -> Any:
         function = getattr(self.functional, f"conv{'_transpose' * layer.transposed}{x.ndim - 2}d")
         window = {"padding": layer.padding, "dilation": layer.dilation, "groups": layer.groups}
-        return function(x, next(self.unread), next(self.unread), layer.stride, **window)
+        return function(x, *self._take(1 + layer.bias), stride=layer.stride, **window)
+
+    def dense(self, x: Any, outputs: int) -> Any:
+        return self.functional.linear(x.permute(0, 2, 3, 1), *self._take(2)).permute(0, 3, 1, 2)
+
+    def batch_norm(self, x: Any) -> Any:
+        running = [None, None] if self.training else self._take(2)
+        return self.functional.batch_norm(x, *running, *self._take(2), self.training, eps=EPSILON)
+
+    def group_norm(self, x: Any, groups: int) -> Any:
+        return self.functional.group_norm(x, groups, *self._take(2), EPSILON)
+
+    def layer_norm(self, x: Any) -> Any:
+        scale, shift = self._take(2)
+        size = [int(x.shape[1])]
+        y = self.functional.layer_norm(x.permute(0, 2, 3, 1), size, scale, shift, EPSILON)
+        return y.permute(0, 3, 1, 2)
+
+    def activate(self, x: Any, name: str, *slope: float) -> Any:
+        options = {"inplace": True} if name in ("relu", "relu6") else {}
+        return getattr(self.functional, name)(x, *slope, **options)
 
     def max_pool(self, x: Any, kernel: int, stride: int) -> Any:
         return self.functional.max_pool2d(x, kernel, stride, (kernel - 1) // 2)
 
+    def avg_pool(self, x: Any, kernel: int) -> Any:
+        return self.functional.avg_pool2d(x, kernel)
+
+    def global_mean(self, x: Any) -> Any:
+        return self.functional.adaptive_avg_pool2d(x, 1)
+
+    def upsample(self, x: Any, factor: int, method: str) -> Any:
+        return self.functional.interpolate(x, scale_factor=factor, mode=method)
+
     def concatenate(self, x: Any, y: Any) -> Any:
         return self.torch.cat([x, y], 1)
-
-
-class OnnxOps:
-    """Writes down the nodes of a graph, whose values are names."""
-
-    def __init__(self, parameters: Sequence[np.ndarray]) -> None:
-        self.unread, self.rank = iter(parameters), parameters[0].ndim - 2
-        self.nodes: list[tuple[str, list[Any], dict[str, Any]]] = []
-
-    def _node(self, operator: str, *inputs: Any, **attributes: Any) -> str:
-        self.nodes.append((operator, list(inputs), attributes))
-        return f"y{len(self.nodes)}"
-
-    def conv(self, x: str, layer: Layer) -> str:
-        return self._node(
-            "ConvTranspose" if layer.transposed else "Conv",
-            x,
-            next(self.unread),
-            next(self.unread),
-            strides=[layer.stride] * self.rank,
-            pads=[layer.padding] * 2 * self.rank,
-            dilations=[layer.dilation] * self.rank,
-            group=layer.groups,
-        )
-
-    def max_pool(self, x: str, kernel: int, stride: int) -> str:
-        return self._node(
-            "MaxPool",
-            x,
-            kernel_shape=[kernel] * 2,
-            strides=[stride] * 2,
-            pads=[(kernel - 1) // 2] * 4,
-        )
-
-    def relu(self, x: str) -> str:
-        return self._node("Relu", x)
-
-    def relu6(self, x: str) -> str:
-        return self._node("Clip", x, np.float32(0), np.float32(6))
-
-    def leaky_relu(self, x: str, slope: float) -> str:
-        return self._node("LeakyRelu", x, alpha=slope)
-
-    def tanh(self, x: str) -> str:
-        return self._node("Tanh", x)
-
-    def add(self, x: str, y: str) -> str:
-        return self._node("Add", x, y)
-
-    def divide(self, x: str, number: float) -> str:
-        return self._node("Div", x, np.float32(number))
-
-    def concatenate(self, x: str, y: str) -> str:
-        return self._node("Concat", x, y, axis=1)

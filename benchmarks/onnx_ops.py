@@ -14,38 +14,25 @@ Run = Callable[[], list[np.ndarray]]
 
 
 def _session(operator: str, x: np.ndarray, constants: list[Any], **attributes: Any) -> Run:
-    return session(x, [(operator, ["x", *constants], attributes)])
-
-
-def session(x: np.ndarray, operations: list[tuple[str, list[Any], dict[str, Any]]]) -> Run:
-    """An input is "x", the result "y1" of the first operation and so on, or an array.
-
-    Weights are constants of the graph, so the runtime packs them ahead of time.
-    """
-    tensors: list[Any] = []
-    nodes = []
-
-    def name(value: Any) -> str:
-        if isinstance(value, str):
-            return value
-        tensors.append(numpy_helper.from_array(np.asarray(value), f"c{len(tensors)}"))
-        return tensors[-1].name
-
-    for number, (operator, inputs, attributes) in enumerate(operations, 1):
-        nodes.append(
-            helper.make_node(operator, list(map(name, inputs)), [f"y{number}"], **attributes)
-        )
+    """Weights are constants of the graph, so the runtime packs them ahead of time."""
+    tensors = [numpy_helper.from_array(np.asarray(c), f"c{n}") for n, c in enumerate(constants)]
+    node = helper.make_node(operator, ["x", *(t.name for t in tensors)], ["y"], **attributes)
     kind = helper.np_dtype_to_tensor_dtype(x.dtype)
-    ends = [("x", kind, x.shape), (f"y{len(nodes)}", kind, None)]
-    first, last = (helper.make_tensor_value_info(*end) for end in ends)
-    graph = helper.make_graph(nodes, "benchmark", [first], [last], tensors)
+    first, last = (
+        helper.make_tensor_value_info(n, kind, s) for n, s in [("x", x.shape), ("y", None)]
+    )
+    graph = helper.make_graph([node], "benchmark", [first], [last], tensors)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+    return session(model.SerializeToString(), x)
+
+
+def session(model: bytes, x: np.ndarray) -> Run:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = os.cpu_count()
     options.log_severity_level = 3
     # Threads that spin between calls would take the cores from the next contestant.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    runtime = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    runtime = onnxruntime.InferenceSession(model, options)
     return lambda: runtime.run(None, {"x": x})
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import Any
 
-PEERS = ("torch", "onnxruntime")
+PEERS = ("torch", "onnxruntime", "openvino")
 SUMMARIES = {
-    "networks": ("networks",),
+    "whole models": ("models",),
     "transposed and grouped": ("transposed", "grouped"),
     "dense": ("dense",),
     "all float convolutions": ("transposed", "grouped", "dense"),
@@ -53,30 +53,31 @@ def _header(*names: str) -> list[str]:
     return [_line(*names), _line(*["---"] * len(names))]
 
 
-def table(results: list[Result], mode: str) -> str:
-    lines = _header(
-        mode,
-        "jconv",
-        "lax",
-        "PyTorch",
-        "ONNX Runtime or SciPy",
-        "against lax",
-        "against peer",
-        "GFLOP/s",
-        "GB/s",
-    )
-    for result in results:
-        if result.mode == mode:
-            times = [_numbers(result.of(library)) for library in ("jconv", "lax")]
-            peers = result.of("torch"), result.of("onnxruntime", "scipy")
-            times += [_numbers(sorted(peer)[:1]) for peer in peers]
-            ratios = [_numbers(result.ratios(against), "x") for against in ("lax", "peer")]
-            rates = [
-                _numbers([n / min(result.of("jconv")) / 1e6] if n else [])
-                for n in (result.flops, result.bytes)
-            ]
-            lines.append(_line(result.row.name, *times, *ratios, *rates))
-    return "\n".join(lines)
+def _cells(result: Result) -> dict[str, str]:
+    peers = {
+        "PyTorch": result.of("torch"),
+        "ONNX Runtime": result.of("onnxruntime"),
+        "OpenVINO": result.of("openvino"),
+        "SciPy": result.of("scipy"),
+    }
+    counts = {"GFLOP/s": result.flops, "GB/s": result.bytes}
+    return {
+        result.mode: result.row.name,
+        **{library: _numbers(result.of(library)) for library in ("jconv", "lax")},
+        **{name: _numbers(sorted(times)[:1]) for name, times in peers.items()},
+        **{f"against {other}": _numbers(result.ratios(other), "x") for other in ("lax", "peer")},
+        **{
+            name: _numbers([count / min(result.of("jconv")) / 1e6] if count else [])
+            for name, count in counts.items()
+        },
+    }
+
+
+def table(results: list[Result]) -> str:
+    """Of one mode, without the columns that are empty."""
+    rows = list(map(_cells, results))
+    names = [name for name in rows[0] if any(row[name] != "-" for row in rows)]
+    return "\n".join([*_header(*names), *(_line(*(row[name] for name in names)) for row in rows)])
 
 
 def summary(results: list[Result]) -> str:

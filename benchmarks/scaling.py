@@ -1,10 +1,8 @@
 """Check that cost grows with the work: time and memory at ten times the batch, and overheads."""
 
 import argparse
-import multiprocessing
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import jax
@@ -14,7 +12,7 @@ from jax import lax
 import jconv
 from benchmarks import jax_ops, network_ops, workloads
 from benchmarks.networks import NETWORKS, Network
-from benchmarks.timing import keep_freed_memory, race
+from benchmarks.timing import in_a_plain_process, keep_freed_memory, race
 from benchmarks.workloads import Workload
 
 FACTOR = 10
@@ -64,20 +62,12 @@ def first_results(row: Workload, last: bool) -> list[float]:
 
 def network_first_result(row: Network, accelerates: bool, training: bool) -> float:
     """Likewise, for one mode."""
-    arrays, function = network_ops.inputs(row)[0], network_ops.in_lax(row)
-    if training:
-        arrays.insert(0, np.ones(jax.eval_shape(function, *arrays).shape, np.float32))
+    arrays = jax.device_put(network_ops.inputs(row, training)[0])
     jax.jit(lambda x: x + 1)(1).block_until_ready()
     jax.clear_caches()
-    start = time.perf_counter()
-    function = jconv.accelerate(function) if accelerates else function
-    jax_ops.compiled(jax_ops.training(function) if training else function, arrays)()
+    start, wrap = time.perf_counter(), jconv.accelerate if accelerates else jax.jit
+    jax.block_until_ready(wrap(network_ops.in_jax(row, training))(*arrays))
     return time.perf_counter() - start
-
-
-def _in_a_new_process(function: Callable[..., Any], *args: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *args).result()
 
 
 def _report_networks(rows: list[Network]) -> None:
@@ -87,14 +77,14 @@ def _report_networks(rows: list[Network]) -> None:
         kinds = [
             (accelerates, training) for training in (False, True) for accelerates in (True, False)
         ]
-        cells = [f"{_in_a_new_process(network_first_result, row, *kind):.1f}" for kind in kinds]
+        cells = [f"{in_a_plain_process(network_first_result, row, *kind):.1f}" for kind in kinds]
         print(f"| {row.name} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
     keep_freed_memory()
     parser = argparse.ArgumentParser("python -m benchmarks.scaling", description=__doc__)
-    parser.add_argument("rows", nargs="*", help="names or groups, such as networks (default: all)")
+    parser.add_argument("rows", nargs="*", help="names or groups, such as models (default: all)")
     args = parser.parse_args()
     rows = workloads.select(args.rows, [*NETWORKS, *workloads.layers()])
     _report_networks([row for row in rows if isinstance(row, Network)])
@@ -104,7 +94,7 @@ def main() -> None:
     for row in (row for row in rows if isinstance(row, Workload)):
         columns = []
         for last in (False, True):
-            seconds: list[float] = _in_a_new_process(first_results, row, last)
+            seconds: list[float] = in_a_plain_process(first_results, row, last)
             forward, training, *_ = *seconds, np.nan
             _, small = _compile(row, last, training=False)
             memory, large = _compile(row.with_batch_times(FACTOR), last, training=False)

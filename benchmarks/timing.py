@@ -1,11 +1,13 @@
 """Contestants take turns for three rounds, and the best round's median counts."""
 
+import multiprocessing
 import os
 import statistics
 import sys
 import time
 from collections.abc import Callable, Hashable, Mapping
-from typing import TypeVar
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, TypeVar
 
 K = TypeVar("K", bound=Hashable)
 
@@ -22,6 +24,14 @@ def keep_freed_memory() -> None:
     if not _KEEP_FREED_MEMORY.keys() <= os.environ.keys():
         os.execve(sys.executable, sys.orig_argv, {**_KEEP_FREED_MEMORY, **os.environ})
     bytearray(HEAP_BYTES)  # Touched and freed, so that no contestant pays for growing the heap.
+
+
+def in_a_plain_process(function: Callable[..., Any], *args: Any) -> Any:
+    """Call it in a new process, with glibc's allocator as users have it."""
+    for name in _KEEP_FREED_MEMORY:
+        os.environ.pop(name, None)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *args).result()
 
 
 def _median_seconds(run: Callable[[], object], turn_seconds: float) -> float:

@@ -67,7 +67,9 @@ def in_each_format(
     cotangent: np.ndarray | None,
     device: str,
     rank: int,
+    fixed: int = 0,
 ) -> Iterator[tuple[str, Callable[[], list[Tensor]]]]:
+    """The first `fixed` arrays get no gradient."""
     formats = {"first": torch.contiguous_format}
     if rank > 1:
         formats["last"] = torch.channels_last if rank == 2 else torch.channels_last_3d
@@ -78,12 +80,13 @@ def in_each_format(
             tensor = tensor.to(getattr(torch, array.dtype.name))
             return tensor.to(memory_format=memory_format) if array.ndim == rank + 2 else tensor
 
-        tensors = [place(array).requires_grad_(cotangent is not None) for array in arrays]
+        tensors = list(map(place, arrays))
+        learned = [tensor.requires_grad_(cotangent is not None) for tensor in tensors[fixed:]]
         dy = None if cotangent is None else place(cotangent)
 
         def run() -> list[Tensor]:
             y = function(*tensors)
-            gradients = () if dy is None else torch.autograd.grad(y, tensors, dy)
+            gradients = () if dy is None else torch.autograd.grad(y, learned, dy)
             if device == "cuda":
                 torch.cuda.synchronize()
             return [y, *gradients]

@@ -222,7 +222,7 @@ def test_static_and_donated_arguments():
         {"static_argnums": [-3], "donate_argnums": (2,)},
     ):
         x, y = jnp.ones(3), jnp.ones(3)
-        result, name = jconv.accelerate(function, **options)((1, 2), x, y, name="a")
+        result, name = jconv.accelerate(**options)(function)((1, 2), x, y, name="a")
         assert (result[0], name, x.is_deleted(), y.is_deleted()) == (3, "a", False, True)
     with pytest.raises(TypeError, match=r"jconv\.accelerate: donate is not a keyword"):
         jconv.accelerate(function, donate=1)

@@ -68,6 +68,10 @@ def with_decorated_call(line):
     return Decorated()
 
 
+class Jitted(Net):
+    __call__ = nnx.jit(Net.__call__)
+
+
 STEP = step_with(loss_of)
 PROGRAMS = {
     "in place of nnx.jit": lambda line: train(Net(), line(STEP)),
@@ -80,6 +84,7 @@ PROGRAMS = {
     "loss under nnx.jit": lambda line: train(Net(), nnx.jit(step_with(line(loss_of)))),
     "__call__": lambda line: train(with_decorated_call(line), STEP),
     "model": lambda line: train(line(Net()), STEP),
+    "model with a jitted __call__": lambda line: train(line(Jitted()), STEP),
     "model under nnx.jit": lambda line: train(line(Net()), nnx.jit(STEP)),
     "submodule": lambda line: train(Net(line), nnx.jit(STEP)),
 }

@@ -113,3 +113,20 @@ def test_activations():
         jconv.Clip(2, 1)
     with pytest.raises(TypeError, match="complex64 has no order"):
         jconv.conv(X.astype(np.complex64), W, activation="relu")
+
+
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose", "max_pool", "unfold", "pad"])
+def test_pytorchs_name_for_the_data(name):
+    with pytest.raises(TypeError, match=rf"^jconv\.{name}: .* 'input'\. Write x= instead"):
+        getattr(jconv, name)(input=np.ones((1, 1, 4, 4), np.float32))
+
+
+def test_a_misspelt_keyword():
+    with pytest.raises(TypeError, match=r"'strides'\. Write stride= instead"):
+        jconv.conv(np.ones((1, 1, 4)), np.ones((1, 1, 2)), strides=2)
+
+
+@pytest.mark.parametrize("name", ["signal", "ndimage", "onnx", "lax", "quant"])
+def test_a_module_shows_only_its_public_names(name):
+    module = getattr(jconv, name)
+    assert sorted(name for name in vars(module) if name[0] != "_") == sorted(module.__all__)

@@ -120,6 +120,46 @@ def test_equal_convolutions_run_once(line, arrays):
     assert len(jconv.explain(line(model), *arrays)) == 1
 
 
+def test_constants_that_differ_only_in_their_last_digits(line, arrays):
+    def model(x, w):
+        y = conv(x, w)
+        return y * np.array(1.0), y * np.array(1 + 1e-12)
+
+    with jax.enable_x64():
+        first, second = jax.jit(line(model))(*(array.astype(np.float64) for array in arrays))
+    assert not np.array_equal(first, second)
+
+
+def test_references_and_effects(line, arrays):
+    def model(x, w):
+        total = jax.new_ref(jnp.zeros_like(x))
+
+        def add(x, _):
+            total[...] += jax.jit(layer)(x, w)
+            jax.debug.callback(seen.append, total[...].sum(), ordered=True)
+            return -x, None
+
+        lax.scan(add, x, length=2)
+        return total[...]
+
+    (x, w), seen = arrays, []
+    expected = layer(x, w) + layer(-x, w)
+    assert_close(jax.jit(line(model))(x, w), expected)
+    jax.effects_barrier()
+    assert_close(seen[1], expected.sum())
+    assert not lax_ops(line(model), x, w)
+
+
+def test_an_export_with_a_symbolic_number_of_steps(arrays):
+    def model(xs, w):
+        return lax.map(lambda x: layer(x, w), xs)
+
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 2, 8, 6, 6"), np.float32)
+    exported, xs = jax.export.export(jconv.accelerate(model))(spec, arrays[1]), arrays[0][None]
+    assert not re.search("jconv_native|frontend_attributes", exported.mlir_module())
+    assert_close(exported.call(xs, arrays[1]), model(xs, arrays[1]))
+
+
 def test_a_region_takes_no_more_operands_than_a_call_has_buffers(line, arrays, rng):
     def model(x, w, *shifts):
         return sum(shifts, conv(x, w))
@@ -170,6 +210,24 @@ def test_a_sharded_batch_stays_native(line, arrays, placed_by):
     assert text.count('target="jconv_native') == 3 and "all-gather" not in text
 
 
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_so_it_does_under_a_mesh_that_is_set(line, arrays, kind):
+    def model(x, w):
+        y = layer(x, w)
+        return lax.reduce_window(y, -np.inf, lax.max, (1, 1, 2, 2), (1, 1, 2, 2), "VALID")
+
+    def step(x, w):
+        place = jax.reshard if kind.name == "Explicit" else lax.with_sharding_constraint
+        return training(line(model))(place(x, jax.P("a")), place(w, jax.P()))
+
+    operands = np.tile(arrays[0], (1, 1, 4, 4)), arrays[1]
+    expected = training(model)(*operands)
+    with jax.set_mesh(jax.make_mesh((2,), ("a",), (kind,), devices=jax.devices("cpu"))):
+        assert_close(jax.jit(step)(*operands), expected, 5e-5)
+        text = compiled_text(step, *operands)
+    assert text.count('target="jconv_native') > 3 and "all-gather" not in text
+
+
 def test_two_meshes_in_one_program_are_left_to_xla(line, arrays):
     meshes = [jax.sharding.Mesh(jax.devices()[:2], name) for name in "ab"]
     x = jax.device_put(arrays[0], jax.NamedSharding(meshes[0], jax.P("a")))
@@ -197,7 +255,10 @@ def test_a_tiny_op_in_a_loop_stays_with_xla(name):
     (once,), (looped,) = (jconv.explain(line(f), x) for f in (step, scanned(step)))
     assert (once.backend, looped.backend) == ("native", "xla") and "cheaper" in looped.reason
     assert "jconv_native" not in text_of(line(scanned(step)), x)
-    assert jconv.explain(line(scanned(step)), np.ones((64, 2, 4096), np.float32))[0].flops
+    assert (
+        jconv.explain(line(scanned(step)), np.ones((64, 2, 4096), np.float32))[0].backend
+        == "native"
+    )
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

@@ -1,9 +1,10 @@
 """The door of every public op: arguments become hashable, and the body runs under `jax.jit`."""
 
 import contextlib
+import difflib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import inf
 from typing import Any, ParamSpec, TypeVar
 
@@ -38,6 +39,8 @@ def public_op(
         signature = inspect.signature(body)
         positional = [p.name for p in signature.parameters.values() if p.kind != p.KEYWORD_ONLY]
 
+        known = set(signature.parameters)
+
         def traced(options: tuple[tuple[str, Any, Any], ...], operands: dict[str, Any]) -> Any:
             bound: Any = functools.partial(body, **{name: value for name, value, _ in options})
             operands = jax.tree.map(jax.numpy.asarray, operands)  # For jax.disable_jit.
@@ -60,7 +63,8 @@ def public_op(
         @functools.wraps(body)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
             given = dict(zip(positional, args, strict=False), **kwargs)
-            if len(given) < len(args) + len(kwargs):
+            if len(given) < len(args) + len(kwargs) or not known.issuperset(kwargs):
+                _check_keywords(signature, kwargs)
                 signature.bind(*args, **kwargs)  # Raises Python's own error.
             given |= {name: _array_like(name, given[name]) for name in arrays if name in given}
             if check is not None:
@@ -82,6 +86,14 @@ def public_op(
         return names_errors(call)
 
     return decorate
+
+
+def _check_keywords(signature: inspect.Signature, keywords: Iterable[str]) -> None:
+    for name in (name for name in keywords if name not in signature.parameters):
+        names = list(signature.parameters)
+        meant = names[:1] if name == "input" else difflib.get_close_matches(name, names, 1)
+        advice = f"Write {meant[0]}= instead." if meant else f"It takes {', '.join(names)}."
+        raise BadTypeError(f"it has no argument {name!r}. {advice}")
 
 
 def _counting_loops() -> contextlib.AbstractContextManager[Any]:

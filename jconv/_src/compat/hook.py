@@ -57,11 +57,18 @@ def _with_mesh(given: dict[str, Any]) -> Any:
     if getattr(axes, "num_devices", 1) == 1 or axes.abstract_mesh is not None:
         return axes
     meshes = {mesh for mesh in _meshes(given) if not mesh.empty}
-    concrete = [mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh)]
-    shapes = {(mesh.axis_names, mesh.axis_sizes) for mesh in meshes}
-    if len(shapes) != 1 or not concrete or concrete[0].size != axes.num_devices:
+    if len({(mesh.axis_names, mesh.axis_sizes) for mesh in meshes}) != 1 or not given.get(
+        "backend"
+    ):
         return axes
-    return type(axes)(axes.num_devices, tuple(concrete[0].devices.flat), concrete[0].abstract_mesh)
+    mesh = min(meshes, key=str).abstract_mesh
+    # Only their number counts, since a sharding names its devices by their places in this list.
+    devices = axes.device_assignment or tuple(given["backend"].devices()[: axes.num_devices])
+    return (
+        type(axes)(mesh.size, devices, mesh)
+        if mesh.size == len(devices) == axes.num_devices
+        else axes
+    )
 
 
 def _meshes(given: dict[str, Any]) -> Iterator[Any]:

@@ -16,11 +16,11 @@ Jaxpr = Any  # Closed or open. From JAX 0.12 on they are one class.
 Equation = Any
 Atom = Any  # A variable or a literal.
 
-_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+_CALLS = ("custom_jvp_call", "custom_vjp_call", "closed_call", "eval_jaxpr")
 # Primitives that lower their jaxprs as ordinary code, unlike a Pallas kernel or a reducer.
 CONTROL_FLOW = {
-    *_CUSTOM_DERIVATIVES,
-    *("jit", "closed_call", "remat2", "cond", "scan", "while", "shard_map"),
+    *_CALLS,
+    *("jit", "remat2", "remat_opt", "cond", "scan", "while", "shard_map"),
     *("custom_linear_solve", "custom_vmap_call", "linear_call"),
 }
 
@@ -69,7 +69,7 @@ def evaluate(
 def plain_body(equation: Equation) -> Jaxpr | None:
     """What an equation calls, if it does nothing else once the program has been differentiated."""
     name, params = equation.primitive.name, equation.params
-    if name in (*_CUSTOM_DERIVATIVES, "closed_call"):
+    if name in _CALLS:
         body = params["call_jaxpr"]
     elif name == "jit":
         shardings = (*params["in_shardings"], *params["out_shardings"])
@@ -80,7 +80,9 @@ def plain_body(equation: Equation) -> Jaxpr | None:
         body = params["jaxpr"]
     else:
         return None
-    return None if body is None or equation.effects or opened(body).constvars else body
+    if body is None or opened(body).constvars or any(e.effects for e in opened(body).eqns):
+        return None
+    return body
 
 
 def copy_at(equation: Equation, inputs: list[Atom], caller: Equation) -> Equation:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -101,3 +102,11 @@ def with_auto_axes(
         run = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=out_sharding)
         # shard_map mistypes a residual from inside, so keep none. XLA merges what is repeated.
         return (jax.checkpoint(run, prevent_cse=False) if mesh.manual_axes else run)(*operands)
+
+
+def like_result(function: Callable[..., Array], result: Any) -> Callable[..., Array]:
+    """The function, with a result that is sharded as this type is on any explicit axes."""
+    mesh = result.sharding.mesh
+    return (
+        partial(with_auto_axes, function, mesh, result.sharding) if mesh.explicit_axes else function
+    )

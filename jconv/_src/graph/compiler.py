@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jconv._src import options
-from jconv._src.compat import hook, jaxprs, marks
+from jconv._src.compat import hook, is_symbolic, jaxprs, marks
 from jconv._src.compat.jaxprs import Atom, Equation, Jaxpr
 from jconv._src.compat.marks import Marks, marks_of
 from jconv._src.compat.primitives import Lowering
@@ -63,8 +63,9 @@ class _Place(NamedTuple):
     def within(self, node: Equation) -> "_Place":
         """That of a node's jaxprs."""
         name, own = node.primitive.name, marks_of(node, self.marks)
-        is_endless = name in ("while", "custom_linear_solve")
-        repeats = inf if is_endless else max(1, node.params.get("length", 1))
+        length = node.params.get("length", 1)
+        is_endless = name in ("while", "custom_linear_solve") or is_symbolic(length)
+        repeats = inf if is_endless else max(1, length)
         loops = repeats > (node.params.get("unroll", 1) or repeats)
         return _Place(own, self.calls * repeats, self.in_loop or loops, loops)
 

@@ -7,7 +7,6 @@ changed places, and so have stride and dilation.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from math import prod
 from typing import Any
 
@@ -17,7 +16,7 @@ from jax import Array, lax
 from jconv._src.arguments.operands import spatial_size
 from jconv._src.arguments.windows import any_below
 from jconv._src.compat import is_symbolic
-from jconv._src.compat.shards import with_auto_axes
+from jconv._src.compat.shards import like_result
 from jconv._src.core.dtypes import FLOATS
 from jconv._src.core.geometry import Ints, covered_size, extent
 from jconv._src.core.layouts import (
@@ -71,10 +70,7 @@ def translate(
             "it has both strides and input dilation" if spreads else "its kernel's size is symbolic"
         )
     *_, function = min(readings, key=lambda reading: (max(reading[0], MANY_TAPS), reading[1]))
-    mesh = result.sharding.mesh
-    return (
-        partial(with_auto_axes, function, mesh, result.sharding) if mesh.explicit_axes else function
-    )
+    return like_result(function, result)
 
 
 def _data_layout(spec: Ints) -> str:

@@ -63,4 +63,5 @@ def fold(graph: Graph) -> Graph:
 def _identity(atom: Atom) -> Any:
     if not jaxprs.is_literal(atom):
         return atom
-    return atom.aval, id(atom.val) if atom.aval.shape else repr(atom.val)
+    is_number = not atom.aval.shape and isinstance(atom.aval.dtype, np.dtype)
+    return atom.aval, np.asarray(atom.val).tobytes() if is_number else id(atom.val)

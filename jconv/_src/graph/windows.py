@@ -7,6 +7,7 @@ from typing import Any
 from jax import Array, lax
 
 from jconv._src import options
+from jconv._src.compat.shards import like_result
 from jconv._src.core.dtypes import FLOATS
 from jconv._src.core.pooling import Pooling, PoolOp, Reduction, Span
 from jconv._src.primitives.pooling import PoolCall, pool
@@ -34,8 +35,6 @@ def translate_pooling(
         return "it has a base dilation"
     if not all(isinstance(n, int) and n > 0 for n in (*image.shape, *windows.shape)):
         return "a size is symbolic or 0"
-    if image.sharding.mesh.explicit_axes:
-        return "the mesh has explicit axes"
     axes = zip(
         image.shape,
         windows.shape,
@@ -56,4 +55,4 @@ def translate_pooling(
     call = PoolCall(
         dtype=image.dtype, name=label, pooling=pooling, options=options.current.value, op=op
     )
-    return partial(pool, call)
+    return like_result(partial(pool, call), result)

@@ -90,7 +90,10 @@ def _permitted(target: Target, options: Options) -> Target:
 
 def _automatic(p: Problem, target: Target, options: Options) -> Plan:
     """The cheapest native plan, unless XLA beats it; or else the cheapest of XLA's."""
-    obstacle = why_not_native(p, target) or _why_fused_is_better(p)
+    obstacle = why_not_native(p, target)
+    # A tiny layer in a loop is best left as it is, which the costs below will show.
+    is_tiny = options.in_loop and p.positions * p.weight_size < rates.CALL_CYCLES
+    obstacle = obstacle or (None if is_tiny else _why_fused_is_better(p))
     if obstacle is None:
         # Under "highest", an example's bits must not depend on the rest of its batch.
         alone = replace(p, batch=1) if p.is_strict and p.op != "weight_grad" else p
@@ -112,8 +115,8 @@ def _may_loop(options: Options) -> bool:
 
 
 def _cheaper_in_xla(p: Problem, target: Target, plan: Plan, options: Options) -> Plan | None:
-    """Never for integers or under "highest", whose bits the kernels vouch for."""
-    if p.is_integer or p.is_strict or not _may_loop(options):
+    """Under "highest", jconv's own ops stay native, where no batch changes an example's bits."""
+    if p.is_integer or (p.is_strict and not options.in_loop) or not _may_loop(options):
         return None
     if not _xla_wins(costs.looped_cycles(p, options.in_loop), plan, options):
         return None

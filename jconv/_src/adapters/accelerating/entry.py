@@ -1,7 +1,8 @@
 """Hand code that was written for lax to the compiler: a function, a model, or the whole process."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from functools import partial
+from typing import Any, TypeVar, overload
 
 from jconv._src.adapters.accelerating.calls import as_function
 from jconv._src.adapters.accelerating.models import as_model
@@ -11,8 +12,12 @@ from jconv._src.graph import compiler
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+@overload
+def accelerate(fn_or_model: F, **jit_options: Any) -> F: ...
+@overload
+def accelerate(**jit_options: Any) -> Callable[[F], F]: ...
 @names_errors
-def accelerate(fn_or_model: F, **jit_options: Any) -> F:
+def accelerate(fn_or_model: Any = ..., **jit_options: Any) -> Any:
     """Compile a function like `jax.jit`, or a model, with convolutions and poolings run by jconv.
 
     >>> import jax, jax.numpy as jnp, jconv
@@ -26,7 +31,8 @@ def accelerate(fn_or_model: F, **jit_options: Any) -> F:
     works inside and outside JAX's transformations, and `explain` shows what it did.
 
     Args:
-        fn_or_model: A function that JAX can trace, or a model of Equinox, Flax or Keras.
+        fn_or_model: A function that JAX can trace, or a model of Equinox, Flax or Keras. Without
+            it, the result is a decorator.
         **jit_options: The keywords of `jax.jit`, such as `donate_argnums`.
 
     Returns:
@@ -34,13 +40,15 @@ def accelerate(fn_or_model: F, **jit_options: Any) -> F:
             Arguments and results that are not arrays pass through. For a model, one of the same
             kind with the same parameters, which may be the model itself.
     """
+    if fn_or_model is ...:
+        return partial(accelerate, **jit_options)
     if isinstance(fn_or_model, type):
         raise BadTypeError(f"{fn_or_model.__name__} is a class. Pass an instance of it.")
     if (model := as_model(fn_or_model, jit_options)) is not None:
-        return cast(F, model)
+        return model
     if not callable(fn_or_model):
         raise BadTypeError(f"fn must be a function or a model, not {type(fn_or_model).__name__}.")
-    return cast(F, as_function(fn_or_model, jit_options))
+    return as_function(fn_or_model, jit_options)
 
 
 def enable() -> None:

@@ -51,7 +51,7 @@ def is_inside_a_model() -> bool:
     keras = sys.modules.get("keras.src.backend.common.global_state")
     return bool(
         (linen and linen._context.module_stack[-1] is not None)
-        or (keras and keras.get_global_attribute("current_call_ctx"))
+        or (keras and any(map(keras.get_global_attribute, ("current_call_ctx", "stateless_scope"))))
     )
 
 
@@ -173,7 +173,8 @@ def run_with_models(
         before = _snapshot(nodes)
     if keras_states:
         tree = _replaced(tree, (_KerasState,), lambda state: state.owner())
-    if _keras_classes():  # A model that is closed over must not be left with tracers either.
+    # A model that is closed over must not be left with tracers either.
+    if classes("keras", "StatelessScope"):
         result, assignments = _run_keras(lambda: function(tree), keras_states, returns_all)
     else:
         result, assignments = function(tree), []

@@ -61,7 +61,7 @@ def _subclass(framework: _Framework, base: Any, options: Mapping[str, Any]) -> A
     # Set afterwards, since the frameworks wrap the methods that they find in a new class.
     for name, method in _own_methods(framework, base).items():
         setattr(subclass, name, _marked(method))
-    if inspect.isfunction(entry := _method(base, framework.entry)):
+    if entry := _method(base, framework.entry):
         setattr(subclass, framework.entry, _compiled(entry, options))
     subclass.__reduce_ex__ = _pickled_as(base)
     _subclasses.add(subclass)
@@ -69,8 +69,14 @@ def _subclass(framework: _Framework, base: Any, options: Mapping[str, Any]) -> A
 
 
 def _method(kind: type, name: str) -> Any:
-    found = next((vars(owner)[name] for owner in kind.__mro__ if name in vars(owner)), None)
-    return found if inspect.isfunction(found) else None
+    found: Any = next((vars(owner)[name] for owner in kind.__mro__ if name in vars(owner)), None)
+    if inspect.isfunction(found):
+        return found
+    if name != "__call__" or not (callable(found) and hasattr(found, "__get__")):
+        return None
+    return lambda self, /, *args, **kwargs: found.__get__(self, kind)(
+        *args, **kwargs
+    )  # It is jitted.
 
 
 def _own_methods(framework: _Framework, base: type) -> dict[str, Any]:

@@ -21,7 +21,8 @@ def pool(p: PoolProblem, target: Target, first: Array, *image: Array) -> Array:
     if 0 in p.image_shape or 0 in p.windows_shape:
         return jnp.zeros(p.result_shape, p.dtype)
     if p.op == "pool" and p.pooling.is_max:
-        return _reduce(p.pooling, first, _least(p.dtype), maximum)
+        combine = lax.max if p.pooling.reduction == "lax_max" else maximum
+        return _reduce(p.pooling, first, _least(p.dtype), combine)
     dtype = accumulation_dtype(p.dtype)
     linear = partial(_pick if p.pooling.is_max else _sum, p.pooling, *image)
     if p.op != "spread":

@@ -66,7 +66,7 @@ class Taps(NamedTuple):
     counted: Value  # By a mean.
 
 
-class Window(NamedTuple):
+class PlacedWindow(NamedTuple):
     """Its pointers are to tap 0 in the image and in the gradient, and to its own value."""
 
     image: Pointer
@@ -127,7 +127,9 @@ class Pool(Routine):
         for window in self._windows(f, here, extent):
             for channel in f.loop(0, extent[CHANNEL], step):
                 prefetcher.fetch_about(rate)
-                moved = Window._make([*(pointer + channel for pointer in window[:3]), *window[3:]])
+                moved = PlacedWindow._make(
+                    [*(pointer + channel for pointer in window[:3]), *window[3:]]
+                )
                 (self._spread if self.gradient else self._reduce)(v, moved)
         output.move(f, result, here.result)
 
@@ -148,7 +150,7 @@ class Pool(Routine):
         counted = f.clamp(stop, *span.counted) - f.clamp(start, *span.counted)
         return Taps(inside, owned, before(stop), start, f.maximum(counted, 1))
 
-    def _windows(self, f: Body, here: Place, extent: Sequence[Value]) -> Iterator[Window]:
+    def _windows(self, f: Body, here: Place, extent: Sequence[Value]) -> Iterator[PlacedWindow]:
         """The list of taps is made again only where a border changes it."""
         listed, dtype = Table((f.private + self.taps_at).to("int64"), 0, 2), self.simd.dtype
         for example, *outer in f.loops((extent[BATCH], *here.counts[:2])):
@@ -171,7 +173,7 @@ class Pool(Routine):
                     return access.start(f, origin, dtype) + dot(steps, access.strides[BATCH:])
 
                 cells = [axis.cell for axis in taps]
-                yield Window(
+                yield PlacedWindow(
                     at(self.image, here.cell, cells),
                     at(self.gradient, here.result, cells),
                     at(
@@ -207,7 +209,7 @@ class Pool(Routine):
     def _side_by_side(self, start: Pointer) -> list[Pointer]:
         return [start + n * self.simd.lanes for n in range(self.vectors)]
 
-    def _largest(self, v: Vectors, window: Window) -> list[tuple[Variable, Variable]]:
+    def _largest(self, v: Vectors, window: PlacedWindow) -> list[tuple[Variable, Variable]]:
         """Each vector's maximum, and the number of the tap that has it."""
         f, zeros = v.f, v.f.literal(Type("i32", v.lanes), 0)
         bests = [(Variable(v.constant(-inf)), Variable(zeros)) for _ in range(self.vectors)]
@@ -229,7 +231,7 @@ class Pool(Routine):
                 compare(number, [v.constant(-inf)] * self.vectors)
         return bests
 
-    def _reduce(self, v: Vectors, window: Window) -> None:
+    def _reduce(self, v: Vectors, window: PlacedWindow) -> None:
         if self.reduction == "max":
             totals = [best for best, _ in self._largest(v, window)]
         else:
@@ -242,10 +244,10 @@ class Pool(Routine):
         for total, at in zip(totals, self._side_by_side(window.value), strict=True):
             at.store(self._divided(total.get(), window))
 
-    def _divided(self, value: Value, window: Window) -> Value:
+    def _divided(self, value: Value, window: PlacedWindow) -> Value:
         return value / window.divisor if self.reduction == "mean" else value
 
-    def _spread(self, v: Vectors, window: Window) -> None:
+    def _spread(self, v: Vectors, window: PlacedWindow) -> None:
         f = v.f
         shares = [self._divided(v.read(at), window) for at in self._side_by_side(window.value)]
         winners = [tap.get() for _, tap in self._largest(v, window)] if self.image else []

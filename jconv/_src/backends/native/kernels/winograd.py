@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jconv._src.backends.native.codegen.ir import Pointer, Value, dot
 from jconv._src.backends.native.codegen.routine import Array2D, Body, Child, Routine, Static, Table
@@ -10,6 +11,22 @@ from jconv._src.backends.native.kernels.blocked import Panels
 from jconv._src.backends.native.kernels.guards import Sorted, Sorter
 from jconv._src.backends.native.kernels.tiles import Tile, Walk
 from jconv._src.core.geometry import Ints
+
+
+class PhaseRow(NamedTuple):
+    """A row of the table of phases: residues, two offsets, and its part of three other tables."""
+
+    depth: Value
+    height: Value
+    width: Value
+    target_offset: Value
+    weight_offset: Value
+    first_piece: Value
+    pieces: Value
+    first_cell: Value
+    cells: Value
+    first_term: Value
+    terms: Value
 
 
 @dataclass(frozen=True)
@@ -43,16 +60,18 @@ class WinogradKernel(Routine):
         """Transforms the source for each phase, and gives its offsets, patches, depth and terms."""
         self.measure(tile.source, tile.workspace + self.sorter.magnitudes_at, tile.origin)
         for row in self.phases.rows():
-            tables = self.pieces, self.cells, self.terms
-            pieces, cells, terms = map(Table.part, tables, row[5::2], row[6::2])
-            counts = self.walk.counts(tile, row[:3])[2:]
+            phase = PhaseRow(*row)
+            pieces = self.pieces.part(phase.first_piece, phase.pieces)
+            cells = self.cells.part(phase.first_cell, phase.cells)
+            terms = self.terms.part(phase.first_term, phase.terms)
+            counts = self.walk.counts(tile, (phase.depth, phase.height, phase.width))[2:]
             work = self.sorter.sort(tile, self.walk, counts, cells, self.simd.lanes)
             self.to_points(
                 tile.source, tile.workspace + self.source_points_at, work.patches, pieces
             )
             yield (
-                row[3],
-                row[4],
+                phase.target_offset,
+                phase.weight_offset,
                 work,
                 self.channel_rows.part(0, pieces.length * self.channels),
                 terms,
