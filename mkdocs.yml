@@ -2,6 +2,7 @@ site_name: jconv
 theme: readthedocs
 nav:
   - index.md
+  - walkthrough.md
   - adapters.md
   - convolution.md
   - pooling.md
@@ -13,6 +14,7 @@ nav:
   - jax.md
   - algorithms.md
   - benchmarks.md
+  - glossary.md
   - reference.md
 validation:
   anchors: warn

@@ -1,6 +1,5 @@
 """The door of every public op: arguments become hashable, and the body runs under `jax.jit`."""
 
-import contextlib
 import difflib
 import functools
 import inspect
@@ -60,6 +59,11 @@ def public_op(
         traced.__name__ = body.__name__
         compiled = jax.jit(traced, static_argnums=0)
 
+        def looped(*args: Any) -> Any:
+            """In a loop, the price of calling a kernel is paid again and again."""
+            with current(current.value._replace(calls=inf)):
+                return compiled(*args)
+
         @functools.wraps(body)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
             given = dict(zip(positional, args, strict=False), **kwargs)
@@ -73,8 +77,7 @@ def public_op(
             own: Any = given.get("activation")
             if is_callers_function(own):
                 given["activation"] = activate_later
-            with _counting_loops():
-                result = compiled(static_options(given), operands)
+            result = (looped if traces.is_in_loop() else compiled)(static_options(given), operands)
             if not is_callers_function(own):
                 return result
             return jax.tree.map(
@@ -94,13 +97,6 @@ def _check_keywords(signature: inspect.Signature, keywords: Iterable[str]) -> No
         meant = names[:1] if name == "input" else difflib.get_close_matches(name, names, 1)
         advice = f"Write {meant[0]}= instead." if meant else f"It takes {', '.join(names)}."
         raise BadTypeError(f"it has no argument {name!r}. {advice}")
-
-
-def _counting_loops() -> contextlib.AbstractContextManager[Any]:
-    """In a loop, the price of calling a kernel is paid again and again."""
-    if not traces.is_in_loop():
-        return contextlib.nullcontext()
-    return current(current.value._replace(calls=inf))
 
 
 def as_operand(name: str, value: Any) -> Any:

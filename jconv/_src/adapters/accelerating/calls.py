@@ -1,8 +1,6 @@
 """Compile a function as `jax.jit` does, with arguments and results of any kind."""
 
 import functools
-import inspect
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -16,12 +14,14 @@ from jconv._src.adapters.accelerating import frameworks
 from jconv._src.adapters.accelerating.frameworks import CannotCompileError
 from jconv._src.adapters.accelerating.jit_options import JitOptions
 from jconv._src.adapters.accelerating.leaves import (
+    HOLE,
     Packed,
     Static,
     holds_tracers,
     is_array,
     is_constant,
     key_of,
+    set_packed_aside,
     unpacked,
 )
 from jconv._src.adapters.accelerating.numbers import Numbers, RetraceError, as_data, is_number
@@ -30,8 +30,6 @@ from jconv._src.errors import BadTypeError
 from jconv._src.graph import compiler
 
 _ARRAYS = {ARRAY}
-_HOLE = Static(None, None)  # Stands in the place of a leaf that is not an array.
-_HAS_PACKED = Static(None, True)
 
 
 @dataclass(slots=True)
@@ -74,8 +72,8 @@ class Compiled:
             if self._is_plain and _ARRAYS.issuperset(map(type, tree_leaves((owner, args, kwargs)))):
                 try:  # A shortcut, since a small program runs for only microseconds.
                     jitted = self._jits.get(len(args)) or self._jit(len(args))
-                    result, (_, packs) = jitted((owner, None, None), *args, **kwargs)
-                    return unpacked(result, ()) if packs else result
+                    result, (changes, aside) = jitted((owner, None, None), *args, **kwargs)
+                    return unpacked((result, changes), aside, ())[0] if aside else result
                 except _ModelsFoundError:
                     self._is_plain, self._takes_models = False, True
             if not self._runs_as_it_is(depth=0):
@@ -143,7 +141,7 @@ class Compiled:
         if others:
             holed = leaves.copy()
             for position in others:
-                holed[position] = _HOLE
+                holed[position] = HOLE
             tree = jax.tree.unflatten(structure, holed)
         while True:
             call = _Call(structure, leaves, others, statics, {})
@@ -152,7 +150,7 @@ class Compiled:
                 raise CannotCompileError
             token = _current.set(call)
             try:
-                result, (changes, packs) = jitted((tree[0], key, data), *tree[1], **tree[2])
+                result, (changes, aside) = jitted((tree[0], key, data), *tree[1], **tree[2])
             except RetraceError:
                 continue
             except CannotCompileError:
@@ -162,7 +160,7 @@ class Compiled:
                 _current.reset(token)
             if key is not None and call.is_spent:
                 key.key = object()
-            return unpacked((result, changes), leaves) if packs else (result, changes)
+            return unpacked((result, changes), aside, leaves) if aside else (result, changes)
 
     def _key(self, call: _Call, is_staged: bool) -> tuple[Static, list[Any]]:
         """What sets the call's program apart, and the numbers that pass as data."""
@@ -198,9 +196,11 @@ class Compiled:
             outcome = self._numbers[len(leaves)].trace(run, changing, tracers)
         else:
             outcome = run({})
-        result, changes = jax.tree.map(lambda a: a if is_array(a) else Packed.of(a, {}), outcome)
-        nodes = jax.tree.leaves((result, changes), is_leaf=lambda node: isinstance(node, Packed))
-        return result, (changes, _HAS_PACKED if any(isinstance(n, Packed) for n in nodes) else None)
+        outcome = jax.tree.map(
+            lambda leaf: leaf if is_array(leaf) else Packed.of(leaf, {}), outcome
+        )
+        (result, changes), aside = set_packed_aside(outcome)
+        return result, (changes, aside)
 
     def _trace_once(self, call: _Call, leaves: list[Any], numbers: Mapping[int, Any]) -> Any:
         """The result and the changes to models, with only arrays and numbers as leaves."""
@@ -257,46 +257,3 @@ class _Staged:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         compiled, owner, statics = self._rest
         return compiled.call(owner, args, kwargs, statics, self._stage, is_staged=True)
-
-
-def _owned(fn: Callable[..., Any]) -> tuple[Callable[..., Any], Any]:
-    """A function that takes an owner first, and the owner: what may change between calls."""
-    if inspect.ismethod(fn) and not is_constant(fn.__self__):
-        return fn.__func__, fn.__self__
-    if type(fn) is functools.partial:
-        function, owner = _owned(fn.func)
-        if owner is not None or frameworks.has_models((fn.args, fn.keywords)):
-
-            def completed(parts: Any, /, *args: Any, **kwargs: Any) -> Any:
-                return function(parts[0], *parts[1], *args, **parts[2] | kwargs)
-
-            return completed, (owner, fn.args, fn.keywords)
-    elif not jax.tree_util.all_leaves([fn]) or not (inspect.isroutine(fn) or is_constant(fn)):
-        return operator.call, fn
-    return lambda _, /, *args, **kwargs: fn(*args, **kwargs), None
-
-
-def as_function(fn: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
-    function, owner = _owned(fn)
-    compiled = Compiled(function, fn, options)
-
-    @functools.wraps(fn, updated=())
-    def marked(*args: Any, **kwargs: Any) -> Any:
-        with compiler.accelerated():
-            return fn(*args, **kwargs)
-
-    plain = jax.jit(marked, **options)
-
-    @functools.wraps(fn, updated=())
-    def accelerated(*args: Any, **kwargs: Any) -> Any:
-        return compiled(owner, args, kwargs)
-
-    def lower(*args: Any, **kwargs: Any) -> Any:
-        dynamic = compiled.options.split(args, kwargs)[:2]
-        takes_arrays = all(map(is_array, jax.tree.leaves(dynamic)))
-        if takes_arrays and owner is None and not frameworks.has_models(dynamic):
-            return plain.lower(*args, **kwargs)
-        return compiled.lower(owner, args, kwargs)
-
-    vars(accelerated).update(lower=lower, trace=plain.trace, eval_shape=plain.eval_shape)
-    return accelerated

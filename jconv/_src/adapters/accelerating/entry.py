@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar, overload
 
-from jconv._src.adapters.accelerating.calls import as_function
+from jconv._src.adapters.accelerating.functions import as_function
 from jconv._src.adapters.accelerating.models import as_model
 from jconv._src.errors import BadTypeError, names_errors
 from jconv._src.graph import compiler

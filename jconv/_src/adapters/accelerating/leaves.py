@@ -61,6 +61,9 @@ class Static:
         return isinstance(other, Static) and self.key == other.key
 
 
+HOLE = Static(None, None)  # Stands in the place of a leaf that is not an array.
+
+
 def key_of(leaf: Any) -> Any:
     """1, 1.0 and True differ, and so do 0.0 and -0.0. What can change is known by its contents."""
     if isinstance(leaf, float | complex):
@@ -148,13 +151,25 @@ class Packed:
         return cls(_unpickled, (pickled,), parts)
 
 
-def unpacked(tree: Any, arguments: Sequence[Any]) -> Any:
-    def make(leaf: Any) -> Any:
-        if not isinstance(leaf, Packed):
-            return leaf
-        return leaf.make(arguments, list(map(make, leaf.arrays)), *leaf.details)
+def set_packed_aside(tree: Any) -> tuple[Any, Any]:
+    """The tree with holes for what is packed, and what `unpacked` needs; or None if nothing is."""
+    nodes, structure = jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, Packed))
+    packed = {position: node for position, node in enumerate(nodes) if isinstance(node, Packed)}
+    holed = [HOLE if position in packed else node for position, node in enumerate(nodes)]
+    aside = Static(structure, structure), packed
+    return jax.tree.unflatten(structure, holed), aside if packed else None
 
-    return jax.tree.map(make, tree, is_leaf=lambda node: isinstance(node, Packed))
+
+def unpacked(tree: Any, aside: Any, arguments: Sequence[Any]) -> Any:
+    def make(part: Any) -> Any:
+        if not isinstance(part, Packed):
+            return part
+        return part.make(arguments, list(map(make, part.arrays)), *part.details)
+
+    (structure, packed), leaves = aside, jax.tree.leaves(tree)
+    for position in sorted(packed):
+        leaves.insert(position, make(packed[position]))
+    return jax.tree.unflatten(structure.value, leaves)
 
 
 def _argument(arguments: Sequence[Any], _: Any, position: int) -> Any:
