@@ -73,4 +73,6 @@ def test_a_random_program(seed):
     actual = ways[way](*arrays) if way < 3 else under_enable(transform(function), *arrays)
     assert jax.tree.map(jax.typeof, actual) == jax.tree.map(jax.typeof, expected)
     assert error(actual, expected) < 2e-4
-    assert any(record.backend == "native" for record in jconv.explain(ways[0], *arrays))
+    # A few programs have only depthwise layers of one tap, which XLA is meant to run.
+    records = jconv.explain(ways[0], *arrays)
+    assert any(r.backend == "native" or "so few products" in r.reason for r in records)
