@@ -3,6 +3,7 @@
 import threading
 from dataclasses import dataclass, field
 from functools import partial
+from numbers import Real
 from types import SimpleNamespace
 
 import jax
@@ -49,12 +50,21 @@ AS_DATA = {
     "a seed": (lambda x, n: jax.random.normal(jax.random.fold_in(jax.random.key(0), n)), range(8)),
     "in a loop": (lambda x, s: lax.scan(lambda x, _: (x * s, None), x, length=2)[0], RATES),
     "under grad": (lambda x, s: jax.grad(lambda x: jnp.sin(s * x).sum())(x), RATES),
+    "an instance test": (lambda x, s: x * (2 if isinstance(s, float) else 3) * s, RATES),
     "from NumPy": (lambda x, n: x * n, np.arange(6)),
 }
 AS_CONSTANTS = {
     "a size": (lambda x, n: jnp.tile(x, n), range(1, 6)),
     "a branch": (lambda x, n: x + 1 if n % 3 else x, range(6)),
-    "a type test": (lambda x, s: x * (2 if isinstance(s, float) else 3) * s, RATES),
+    "a type test": (lambda x, s: x * (2 if type(s) is float else 3) * s, RATES),
+    "a branch behind a type test": (
+        lambda x, s: x if isinstance(s, float) and s > 2 else x * s,
+        RATES,
+    ),
+    "behind an abstract type": (
+        lambda x, n: x if isinstance(n, Real) and n > 4 else x * n,
+        range(7),
+    ),
     "64 bits in a loop": (lambda x, s: lax.fori_loop(0, 2, lambda _, x: x * (1 - s), x), RATES),
     "too large": (lambda x, n: (x, n * 2**40, x * (n / 7)), [1, 2, 3, 2**35]),
 }

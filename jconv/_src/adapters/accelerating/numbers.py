@@ -4,6 +4,7 @@ The function is traced both ways. Arithmetic on the number alone, which Python w
 taken out of the program and done by Python before each call. The rest must be the same both ways.
 """
 
+import contextlib
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,7 @@ import jax
 import numpy as np
 
 from jconv._src.adapters.accelerating.leaves import Packed
-from jconv._src.compat import jaxprs
+from jconv._src.compat import jaxprs, traces
 from jconv._src.compat.jaxprs import Atom, Equation, Jaxpr
 
 VALUES_AS_CONSTANTS = 2  # A number that takes more keeps changing.
@@ -136,7 +137,12 @@ class _Trace:
         self.run, self.numbers = run, numbers
 
         def flat(*data: Any) -> list[Any]:
-            leaves, self.tree = jax.tree.flatten(run(dict(zip(positions, data, strict=True))))
+            tracers = dict(zip(positions, data, strict=True))
+            # Code that asks `isinstance(s, float) and s > 10` must come to ask for the value.
+            with contextlib.ExitStack() as stack:
+                for position, tracer in tracers.items():
+                    stack.enter_context(traces.posing_as(tracer, type(numbers[position])))
+                leaves, self.tree = jax.tree.flatten(run(tracers))
             self.is_number = [is_number(leaf) or isinstance(leaf, bool) for leaf in leaves]
             self.leaves = [
                 a if raw else None for a, raw in zip(leaves, self.is_number, strict=True)
