@@ -159,13 +159,34 @@ class Program:
         wrap = (jax.jit, jax.checkpoint, partial(jax.checkpoint, prevent_cse=False))[kind - 4]
         return wrap(body)(x, self.gain)
 
+    def equal_convs(self, x):
+        """The compiler merges them."""
+        rows, w = x.reshape(1, 1, -1), self.weight(2, 1, 3)
+        first, second = (self.activation(lax.conv(rows, w, (1,), "SAME")) for _ in range(2))
+        return first * second
+
+    def wide_sums(self, x):
+        """On so many cells that the kernel along rows makes them, and their gradient."""
+        window, padding = self.rng.integers(2, 5, 2).tolist(), pick(self.rng, ["SAME", "VALID"])
+        image = jnp.resize(x, (101, 103))
+        return lax.reduce_window(image, 0.0, lax.add, window, window, padding) / 16
+
+    def biased_rows(self, x):
+        """So many that a kernel sums the bias's gradient."""
+        rows = jnp.resize(x, (pick(self.rng, [1, 2]), 700, 3))
+        numbers, w = ("NWC", "WIO", "NWC"), self.weight(2, 3, 16) / 3
+        y = lax.conv_general_dilated(rows, w, (1,), "SAME", dimension_numbers=numbers)
+        return jnp.tanh(y + self.weight(1, 1, 16)) / 16
+
     def run(self, x):
         values = [self.layer(x if self.last else jnp.moveaxis(x, -1, 1))]
         steps = [self.layer] * 3 + [self.pool, self.reduction, self.twice, self.nested, self.nested]
         for _ in range(self.rng.integers(1, 5)):
             source = values[-1] if self.rng.random() < 0.8 else pick(self.rng, values)
             values.append(pick(self.rng, steps)(source))
-        return values[-1], *(value for value in values[:-1] if self.rng.random() < 0.2)
+        results = [values[-1], *(value for value in values[:-1] if self.rng.random() < 0.2)]
+        rare = [self.equal_convs, self.wide_sums, self.biased_rows]
+        return results + [step(values[-1]) for step in rare if self.rng.random() < 0.3]
 
 
 def random_program(seed, is_differentiated):

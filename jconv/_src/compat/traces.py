@@ -33,7 +33,7 @@ def is_in_loop() -> bool:
 @contextlib.contextmanager
 def posing_as(tracer: Any, kind: type) -> Iterator[None]:
     """Have `isinstance(tracer, kind)` hold for all code but JAX's own and jconv's."""
-    own = type(tracer)
+    own: Any = type(tracer)
 
     def seen_class(_: Any) -> type:
         caller: Any = sys._getframe(1)

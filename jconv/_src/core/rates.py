@@ -52,4 +52,7 @@ XLA_COPY = 24  # A value that is written to memory and read again.
 XLA_LOOP = 8  # A product in one of its fused loops.
 XLA_CLIFF = 200  # A product in a convolution for which it has no fast library call.
 XLA_NARROW = 16  # A matrix product takes as long as one with this many columns.
-FFT_STEP, FFT_PRODUCT, FFT_CALL = 13, 16, 2_500_000  # A butterfly, a product of spectra, a call.
+
+# The FFT, in the products of a native direct sum: each of the n log n steps of a transform, a
+# product of two spectra, and a call.
+FFT_STEP, FFT_PRODUCT, FFT_CALL = 13, 16, 2_500_000

@@ -1,9 +1,9 @@
 """Run the passes on each jaxpr of a program that holds work for them."""
 
-import contextlib
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, partial, wraps
+from inspect import isfunction
 from math import inf
 from typing import Any, NamedTuple
 
@@ -45,11 +45,17 @@ def take_everything(is_enabled: bool) -> None:
         jax.clear_caches()
 
 
-def accelerated() -> contextlib.AbstractContextManager[Any]:
-    """A block whose convolutions and poolings the compiler takes over."""
-    if not install():
-        return contextlib.nullcontext()
-    return marks.marked(Marks(options.current.value, is_accelerated=True))
+def marked(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, with its convolutions and poolings marked for the compiler to take over."""
+
+    @wraps(function, updated=("__dict__",) if isfunction(function) else ())
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not install():
+            return function(*args, **kwargs)
+        with marks.marked(Marks(options.current.value, is_accelerated=True)):
+            return function(*args, **kwargs)
+
+    return run
 
 
 class _Place(NamedTuple):

@@ -82,15 +82,16 @@ class Region:
         sums = []
         for value, (_, axes) in zip(values, formula.results, strict=True):
             kernel = partial_sums(value.shape, first.dtype, axes, target, self.options)
-            sums.append(kernel(value).sum(0) if kernel else value.sum(axes))
+            sums.append(kernel(value) if kernel else value.sum(axes))
         return sums
 
 
 def partial_sums(
     shape: Ints, dtype: np.dtype, axes: Ints, target: Target, options: Options
 ) -> Callable[[Array], Array] | None:
-    """The kernel that begins a sum over all axes but the last, which XLA reads 3 times slower."""
-    is_channels_last = bool(axes) and axes == tuple(range(len(shape) - 1))
+    """A sum over all axes but the last that begins in a kernel. XLA's own is 3 times slower."""
+    kept = [size for axis, size in enumerate(shape) if axis not in axes]
+    is_channels_last = bool(kept) and len(shape) - 1 not in axes and prod(kept) == shape[-1]
     if not (target.is_one_cpu and is_channels_last and dtype == accumulation_dtype(dtype)):
         return None
     if (rows := prod(shape[:-1])) <= ROWS_PER_SUM or shape[-1] <= 1:
@@ -99,7 +100,7 @@ def partial_sums(
     p = PoolProblem("pool", Pooling("sum", 0, (span,)), (rows, shape[-1]), dtype)
     if (plan := choose_row_sums(p, target, options)) is None:
         return None
-    return lambda array: plan.recipe(p, target, array.reshape(p.image_shape))
+    return lambda array: plan.recipe(p, target, array.reshape(p.image_shape)).sum(0).reshape(kept)
 
 
 def _result_types(*types: Any, call: Region) -> list[Any]:

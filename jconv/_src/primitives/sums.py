@@ -64,8 +64,6 @@ def repeat(call: RepeatCall, bias: Array) -> Array:
 def total(call: RepeatCall, array: Array) -> Array:
     axes = tuple(axis for axis, count in enumerate(call.counts) if count != 1)
     shape = _total_shape(call, array.shape)
-    if all(size == 1 for size in shape[:-1]):  # An axis of length 1 is no reason to be slow.
-        axes = tuple(sorted({*axes, *range(array.ndim - 1)}))
     return Region.summing(array, axes, call.options).run(call.target, array)[0].reshape(shape)
 
 

@@ -57,31 +57,30 @@ class Compiled:
 
     def __init__(self, function: Callable[..., Any], like: Any, options: Mapping[str, Any]) -> None:
         """`like` has the name and the signature that the caller knows."""
-        self.function, self.options = function, JitOptions(like, options)
+        self.function, self.options = compiler.marked(function), JitOptions(like, options)
         self._name = getattr(like, "__name__", type(like).__name__)
         self._jits: dict[int, Any] = {}
         self._numbers: dict[int, Numbers] = defaultdict(Numbers)
-        self._takes_models: bool | None = None
-        self._is_plain = False  # It has taken no model, and has no static argument.
+        self._takes_models: bool | None = None  # Unknown until the first call.
         self._changes_arguments = False
         self._uncompilable: set[Any] = set()
         compiler.install()
 
     def __call__(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            if self._is_plain and _ARRAYS.issuperset(map(type, tree_leaves((owner, args, kwargs)))):
+            is_plain = self._takes_models is False and not self.options.has_statics
+            if is_plain and _ARRAYS.issuperset(map(type, tree_leaves((owner, args, kwargs)))):
                 try:  # A shortcut, since a small program runs for only microseconds.
-                    jitted = self._jits.get(len(args)) or self._jit(len(args))
+                    jitted = self._jit(len(args))
                     result, (changes, aside) = jitted((owner, None, None), *args, **kwargs)
                     return unpacked((result, changes), aside, ())[0] if aside else result
                 except _ModelsFoundError:
-                    self._is_plain, self._takes_models = False, True
+                    self._takes_models = True
             if not self._runs_as_it_is(depth=0):
                 return self.call(owner, *self.options.split(args, kwargs), self._jit(len(args)))
         except CannotCompileError:
             pass
-        with compiler.accelerated():
-            return self.function(owner, *args, **kwargs)
+        return self.function(owner, *args, **kwargs)
 
     def _runs_as_it_is(self, depth: int) -> bool:
         """Inside another jit there is nothing left to compile, and so nothing can get lost."""
@@ -123,12 +122,11 @@ class Compiled:
         tree, run = (owner, args, kwargs), functools.partial(self._run, statics, jitted, is_staged)
         if self._takes_models is None:  # Later, tracing finds any that come.
             self._takes_models = frameworks.has_models(tree)
-            self._is_plain = not (self._takes_models or self.options.has_statics)
         if not self._takes_models:
             try:
                 return run(tree)[0]
             except _ModelsFoundError:
-                self._is_plain, self._takes_models = False, True
+                self._takes_models = True
         return frameworks.call_with_states(run, tree)
 
     def _run(self, statics: Any, jitted: Any, is_staged: bool, tree: Any) -> tuple[Any, Any]:
@@ -207,8 +205,7 @@ class Compiled:
 
         def function(tree: Any) -> Any:
             owner, (args, kwargs) = tree[0], self.options.join(tree[1], tree[2], call.statics)
-            with compiler.accelerated():
-                return self.function(owner, *args, **kwargs)
+            return self.function(owner, *args, **kwargs)
 
         tree = jax.tree.unflatten(call.tree, [numbers.get(*pair) for pair in enumerate(leaves)])
         result, changes = frameworks.run_with_models(function, tree, self.options.donates)

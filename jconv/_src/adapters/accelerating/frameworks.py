@@ -91,7 +91,7 @@ def _keras_state(owner: Any) -> _KerasState:
 
 
 class _Owner(weakref.ref):
-    """Keras's variables compare as arrays do."""
+    """A weak reference that compares by identity, since Keras's variables compare as arrays."""
 
     def __hash__(self) -> int:
         return 0

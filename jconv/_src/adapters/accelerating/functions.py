@@ -34,13 +34,7 @@ def _owned(fn: Callable[..., Any]) -> tuple[Callable[..., Any], Any]:
 def as_function(fn: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
     function, owner = _owned(fn)
     compiled = Compiled(function, fn, options)
-
-    @functools.wraps(fn, updated=())
-    def marked(*args: Any, **kwargs: Any) -> Any:
-        with compiler.accelerated():
-            return fn(*args, **kwargs)
-
-    plain = jax.jit(marked, **options)
+    plain = jax.jit(compiler.marked(fn), **options)
 
     @functools.wraps(fn, updated=())
     def accelerated(*args: Any, **kwargs: Any) -> Any:

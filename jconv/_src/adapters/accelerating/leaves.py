@@ -32,14 +32,14 @@ def is_constant(value: Any) -> bool:
     return (
         isinstance(value, (*_VALUES, *_CODE))
         or kind is object
-        or (kind.__module__.partition(".")[0] in ("jax", "jaxlib") and not _is_partial(value))
+        or (kind.__module__.partition(".")[0] in ("jax", "jaxlib") and not _binds_arguments(value))
         or frameworks.is_frozen_model(value)
-        or (callable(value) and hasattr(value, "__wrapped__") and not _is_partial(value))
+        or (callable(value) and hasattr(value, "__wrapped__") and not _binds_arguments(value))
     )
 
 
-def _is_partial(value: Any) -> bool:
-    """Or a bound method. Either holds objects of the caller's."""
+def _binds_arguments(value: Any) -> bool:
+    """Such a callable holds objects of the caller's, which may change."""
     return isinstance(value, types.MethodType | jax.tree_util.Partial)
 
 

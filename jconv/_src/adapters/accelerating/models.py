@@ -60,7 +60,7 @@ def _subclass(framework: _Framework, base: Any, options: Mapping[str, Any]) -> A
     )
     # Set afterwards, since the frameworks wrap the methods that they find in a new class.
     for name, method in _own_methods(framework, base).items():
-        setattr(subclass, name, _marked(method))
+        setattr(subclass, name, compiler.marked(method))
     if entry := _method(base, framework.entry):
         setattr(subclass, framework.entry, _compiled(entry, options))
     subclass.__reduce_ex__ = _pickled_as(base)
@@ -74,9 +74,11 @@ def _method(kind: type, name: str) -> Any:
         return found
     if name != "__call__" or not (callable(found) and hasattr(found, "__get__")):
         return None
-    return lambda self, /, *args, **kwargs: found.__get__(self, kind)(
-        *args, **kwargs
-    )  # It is jitted.
+
+    def jitted_call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return found.__get__(self, kind)(*args, **kwargs)
+
+    return jitted_call
 
 
 def _own_methods(framework: _Framework, base: type) -> dict[str, Any]:
@@ -87,15 +89,6 @@ def _own_methods(framework: _Framework, base: type) -> dict[str, Any]:
     names = {name for name in dir(base) if not name.startswith("_")} - common
     methods = {name: _method(base, name) for name in (*names, "__call__", *framework.also_marked)}
     return {name: method for name, method in methods.items() if method}
-
-
-def _marked(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def marked(*args: Any, **kwargs: Any) -> Any:
-        with compiler.accelerated():
-            return method(*args, **kwargs)
-
-    return marked
 
 
 def _compiled(method: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:

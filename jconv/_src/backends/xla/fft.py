@@ -22,8 +22,6 @@ from jconv._src.core.problem import Problem
 from jconv._src.core.target import Target
 
 NAME = "fft"
-# In the products of a native direct sum: each of the n log n steps of a transform, a product of
-# two spectra, and a call.
 WINDOWS_PER_BLOCK, SHORTEST_BLOCK = 4, 1024
 
 
