@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -19,6 +20,7 @@ pytestmark = needs_native
 SIZES = {1: (64,), 2: (22, 19), 3: (14, 9, 10)}
 KINDS = list(itertools.product(SIZES, (False, True), (1, 2)))
 FORWARD = ("conv", "data_grad")
+OTHER = {"conv": "data_grad", "data_grad": "conv"}
 
 
 @pytest.fixture(params=range(len(KINDS)), ids=[f"{rank}d-{last=}-{s=}" for rank, last, s in KINDS])
@@ -97,6 +99,114 @@ def test_a_huge_value_spoils_only_its_windows(setting, op, fill):
     assert not (np.abs(result[~untouched]) < 1e20).any()
 
 
+@pytest.mark.parametrize("fill", [-1e30, -9999])
+@pytest.mark.parametrize("op", FORWARD)
+def test_a_fill_value_cannot_hide_behind_an_ignored_channel(setting, op, fill):
+    case, run = setting
+    data, by_made = source(case, op), case.w if op == "conv" else case.w.swapaxes(0, 1)
+    data[:, 0], by_made[::2, 0] = fill, 0
+    clean = Task(case, op).expected()
+    data[(1, 1, *[3] * len(case.size))] = fill
+    untouched = (Task(case, op).expected() == clean) & (np.abs(clean) < 100)
+    even_channels = Task(case, op).stored(
+        "y", np.indices(source(case, OTHER[op]).shape)[1] % 2 == 0
+    )
+    untouched &= even_channels
+    assert untouched.mean() > 0.4
+    assert_close(run(op)[untouched], clean[untouched])
+
+
+@pytest.mark.parametrize("op", FORWARD)
+def test_large_data_takes_the_fast_path_if_no_channel_is_ignored(setting, op):
+    case, run = setting
+    source(case, op)[...] *= 1e6
+    result = run(op)
+    assert_close(result, Task(case, op).expected())
+    assert np.mean(result == run(op, "blocked")) < 0.5
+
+
+@pytest.mark.parametrize("steps", [1, 256])
+@pytest.mark.parametrize("op", FORWARD)
+def test_exact_sums_stay_exact(setting, rng, op, steps):
+    case, run = setting
+    source(case, op)[...] = rng.choice([-3, -1, 1, 2], source(case, op).shape)
+    case.w[...] = rng.integers(-steps, steps + 1, case.w.shape) / steps
+    np.testing.assert_array_equal(run(op), Task(case, op).expected())
+
+
+def test_one_stencil_among_trained_channels_stays_exact(rng):
+    case = layer(rng, (1, 32, 20, 20), (48, 32, 3, 3), padding=1)
+    case.x[...], case.w[20] = np.sign(case.x), np.sign(case.w[20])
+    task = Task(case, "conv")
+    result, expected = task.run(task.plan("winograd", cpu_with(8)).recipe), task.expected()
+    assert_close(result, expected)
+    np.testing.assert_array_equal(result[:, 20], expected[:, 20])
+
+
+def assert_ties_survive(task, result):
+    """The oracle's float64 sums are equal only where the windows are."""
+    expected = task.expected()
+    _, first, inverse = np.unique(expected.round(11), return_index=True, return_inverse=True)
+    assert len(first) < 0.99 * expected.size
+    np.testing.assert_array_equal(result, result.flat[first][inverse].reshape(result.shape))
+
+
+@pytest.mark.parametrize("op", FORWARD)
+def test_windows_in_a_flat_region_and_along_its_edge_tie(setting, op):
+    case, run = setting
+    data = source(case, op)
+    data[0, :, 2:] = data[(0, slice(None), *[slice(1)] * len(case.size))]
+    data[1] = data[1, ..., :1] if len(case.size) > 1 else data[1]
+    assert_ties_survive(Task(case, op), run(op))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_smallest_flat_regions_tie(seed):
+    rng = np.random.default_rng(seed)
+    dilation, op = 1 + seed % 2, FORWARD[seed // 6]
+    case = layer(rng, (4, 16, 21, 23), (16, 16, 3, 3), dilation=dilation, padding=dilation)
+    data, side = source(case, op), 2 * dilation + 3
+    for image, (top, left) in zip(data, rng.integers(0, 15, (4, 2)), strict=True):
+        image[:, top : top + side, left : left + side] = case.x[0, :, :1, :1]
+    task = Task(case, op)
+    result = task.run(task.plan("winograd", cpu_with((4, 8, 16)[seed % 3])).recipe)
+    assert_ties_survive(task, result)
+
+
+def test_saturated_and_upsampled_data_takes_the_fast_path(rng):
+    case = layer(rng, (1, 32, 24, 24), (32, 32, 3, 3), padding=1)
+    case.x[...] = np.clip(9 * case.x[..., ::2, ::2], 0, 6).repeat(2, 2).repeat(2, 3)
+    task = Task(case, "conv")
+    fast, direct = (task.run(task.plan(n, cpu_with(8)).recipe) for n in ("winograd", "blocked"))
+    assert np.mean(fast == direct) < 0.3
+
+
+def test_a_max_pool_of_flat_regions_has_the_plain_gradient(rng):
+    x = normal(rng, 2, 32, 5, 5).repeat(7, 2).repeat(7, 3)[..., :33, :33]
+    w = normal(rng, 32, 32, 3, 3)
+
+    def gradient(algorithm):
+        conv = partial(jconv.conv, weight=w, padding=1, algorithm=algorithm)
+        return jax.grad(lambda x: jconv.max_pool(conv(x), 2, ceil_mode=True).sum())(x)
+
+    assert_close(gradient("winograd"), gradient("blocked"))
+
+
+@pytest.mark.parametrize("accelerated", [False, True])
+@pytest.mark.parametrize("kernel", [(3,), (7,), (1, 7)])
+def test_a_layer_that_is_padded_and_cropped_is_causal(rng, kernel, accelerated):
+    padding, ones = [(2 * (k - 1),) * 2 for k in kernel], (1,) * len(kernel)
+    x, w = normal(rng, 1, 64, *ones[1:], 600), normal(rng, 64, 64, *kernel)
+
+    def in_lax(x):
+        return jax.lax.conv_general_dilated(x, w, ones, padding, ones, (2,) * len(kernel))
+
+    own = partial(jconv.conv, weight=w, padding=padding, dilation=2)
+    conv, changed = jconv.accelerate(in_lax) if accelerated else own, x.copy()
+    changed[..., 301:] = normal(rng, *changed[..., 301:].shape)
+    np.testing.assert_array_equal(conv(x)[..., :301], conv(changed)[..., :301])
+
+
 @pytest.mark.parametrize("op", FORWARD)
 def test_a_masked_layer_is_causal_bit_for_bit(setting, rng, op):
     case, run = setting
@@ -153,3 +263,4 @@ def test_it_is_chosen_only_where_it_is_allowed(rng):
     assert chosen(*image, precision=(jax.lax.Precision.HIGHEST,) * 2) != "winograd"
     assert chosen((4, 3, 56, 56), (64, 3, 3, 3)) != "winograd"
     assert chosen(*signal, padding=0) != "winograd"
+    assert chosen(*signal, padding=6) != "winograd"

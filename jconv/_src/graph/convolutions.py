@@ -152,6 +152,9 @@ class _Convolution:
         covered = map(covered_size, counts, spans, stride)
         padding = [(a, n - length - a) for a, n, length in zip(before, covered, size, strict=True)]
         options = self._options(layout, weight_layout)
+        if p["dimension_numbers"].lhs_spec[0] == 0:
+            # This is a layer with a long kernel, and a fast weight gradient would round its sums.
+            options["precision"] = "highest"
         w = conv_grad_weight(
             image,
             grid,

@@ -46,7 +46,7 @@ from jconv._src.backends.native.steps.staging import Staging
 from jconv._src.backends.native.steps.view import Phase, View
 from jconv._src.core import rates
 from jconv._src.core.formula import IDENTITY
-from jconv._src.core.geometry import Ints, ceil_div, round_up
+from jconv._src.core.geometry import Ints, ceil_div, round_up, with_item
 from jconv._src.core.plan import Plan
 from jconv._src.core.problem import Problem
 from jconv._src.core.target import Cpu, Target
@@ -71,9 +71,19 @@ def plan(p: Problem, target: Target) -> Plan | str | None:
     found = native_plan(NAME, p, target, _forms) if p.sum_dtype == "float32" else None
     if not isinstance(found, Plan):
         return None
-    may_be_causal = g.rank == 1 and min(g.padding[0]) <= 0  # Its caller may have padded it.
     is_thin = (p.y_channels if p.op == "data_grad" else p.x_channels) < FEWEST_CHANNELS
-    return replace(found, cost=inf) if p.is_strict or may_be_causal or is_thin else found
+    return replace(found, cost=inf) if p.is_strict or _may_be_causal(p) or is_thin else found
+
+
+def _may_be_causal(p: Problem) -> bool:
+    """Of a kernel along one axis, whose caller may have padded the input, or may crop the end."""
+    g = p.geometry
+    (window, (before, after)), *others = [
+        axis for axis in zip(g.window, g.padding, strict=True) if axis[0] > 1
+    ]
+    if others or p.op == "weight_grad":
+        return False
+    return min(before, after) <= 0 or before >= window - 1
 
 
 def _forms(view: View, simd: Simd, cpu: Cpu) -> Iterator[Form]:
@@ -243,7 +253,7 @@ class Winograd(Blocked):
             channel_stride=layouts.weights.strides[2],
             width=self.width,
             point_stride=self._weight_point_stride(layouts.tile),
-            flag_at=layouts.weights.size,
+            limit_at=layouts.weights.size,
         )
 
     def _spaced(self, strides: Ints) -> Ints:
@@ -251,11 +261,23 @@ class Winograd(Blocked):
             cut.spacing * stride for cut, stride in zip(self.cuts, strides[DEPTH:], strict=True)
         )
 
+    def _lines(self, layouts: Layouts, phase: Phase) -> np.ndarray:
+        """See `Reads.lines`."""
+        axes = [layouts.tap_offsets(*axis)[:, 0] for axis in enumerate(phase.taps, DEPTH)]
+        taps = combinations(*axes)
+        firsts = [
+            combinations(*with_item(tuple(axes), n, np.full_like(axis, axis[0])))
+            for n, axis in enumerate(axes)
+            if len(axis) > 1
+        ]
+        columns = itertools.islice(itertools.cycle(firsts or [taps]), len(axes))
+        return np.stack([taps, *columns], axis=1)[::-1] // self.simd.lanes
+
     def _tables(self, layouts: Layouts) -> dict[str, np.ndarray]:
         staging, phases = layouts.staging, []
         axes = zip(self.filters, self._spaced(staging.strides), strict=True)
         patch = combinations(*(np.arange(shape.points) * stride for shape, stride in axes))
-        tables: dict[str, list[np.ndarray]] = {"pieces": [], "cells": [], "terms": []}
+        tables: dict[str, list[np.ndarray]] = {"pieces": [], "cells": [], "terms": [], "lines": []}
         for phase in self.view.phases():
             starts = [
                 staging.places(axis, [piece.offsets[0] for piece in cut.phases[residue]])
@@ -267,7 +289,8 @@ class Winograd(Blocked):
             cells = np.unique(combinations(pieces, patch)) // self.simd.lanes
             first_piece = self._weight_offset(layouts, sum(map(len, tables["pieces"])))
             row = [*phase.residues, layouts.phase_offset(phase.residues), first_piece]
-            new = pieces[:, None], cells[:, None], layouts.terms(phase.taps)
+            lines = self._lines(layouts, phase)
+            new = pieces[:, None], cells[:, None], layouts.terms(phase.taps), lines
             for parts, rows in zip(tables.values(), new, strict=True):
                 row += [sum(map(len, parts)), len(rows)]
                 parts.append(rows)
@@ -294,7 +317,15 @@ class Winograd(Blocked):
             simd=simd,
             target_dtype=layouts.finish.dtype,
             measure=self._measure(staging),
-            sorter=Sorter((1, *outputs), (1, *spacing), magnitudes, patches),
+            sorter=Sorter(
+                simd=simd,
+                keeps_ties=not self.is_gradient,
+                outputs=(1, *outputs),
+                spacing=(1, *spacing),
+                channels=tile[SUMMED],
+                magnitudes_at=magnitudes,
+                patches_at=patches,
+            ),
             to_points=ToPoints(
                 simd, filters, False, self._spaced(staging.strides), source, tile[SUMMED]
             ),
@@ -309,7 +340,7 @@ class Winograd(Blocked):
             point_strides=(source.point, self._weight_point_stride(tile), target.point),
             source_points_at=points_at[0],
             target_points_at=points_at[1],
-            flag_at=layouts.weights.size,
+            limit_at=layouts.weights.size,
             channels=tile[SUMMED],
             patch_rows=np.outer(np.arange(self._patches(tile)), (source.patch, target.patch)),
             channel_rows=np.outer(np.arange(self.most_pieces * tile[SUMMED]), (1, self.width)),

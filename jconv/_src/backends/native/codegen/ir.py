@@ -363,6 +363,9 @@ class Function:
     def variable(self, first: Operand) -> Variable:
         return Variable(first if isinstance(first, Value) else self.word(first))
 
+    def flag(self, first: bool) -> Variable:
+        return Variable(self.literal(Type("i1"), first))
+
     def release_registers(self) -> None:
         """After a hot loop. LLVM then keeps outer values on the stack, and not the loop's own."""
         if platform.machine() == "x86_64":
@@ -396,9 +399,19 @@ class Function:
         with self.when(condition(), again=head):
             yield
 
-    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+    def loop(
+        self,
+        start: Operand,
+        stop: Operand,
+        step: Operand = 1,
+        only_while: Callable[[], Value] | None = None,
+    ) -> Iterator[Value]:
         index = self.variable(start)
-        with self.repeat_while(lambda: index.get() < stop):
+
+        def goes_on() -> Value:
+            return index.get() < stop if only_while is None else (index.get() < stop) & only_while()
+
+        with self.repeat_while(goes_on):
             current = index.get()
             yield current
             index.set(self.value(WORD, f"add nsw {current}, {self.word(step).name}"))

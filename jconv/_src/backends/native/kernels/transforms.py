@@ -17,7 +17,8 @@ from jconv._src.backends.native.codegen.minimal_filtering import Filter, matrice
 from jconv._src.backends.native.codegen.routine import Array2D, Body, Routine, Static, Table
 from jconv._src.backends.native.codegen.vectors import Simd, Vectors
 from jconv._src.backends.native.kernels.epilogues import Cell, Ending, Finish, Finisher
-from jconv._src.backends.native.kernels.guards import Patches, needs_direct_sum
+from jconv._src.backends.native.kernels.guards import Patches
+from jconv._src.backends.native.kernels.weight_guards import Panel
 from jconv._src.core.geometry import Ints
 
 Filters = tuple[Filter, ...]  # One for each spatial axis.
@@ -120,7 +121,7 @@ class FromPoints(Routine):
 
 @dataclass(frozen=True)
 class WeightTransform(Routine):
-    """A panel holds the packed taps, a flag that rules Winograd out, and the transformed taps."""
+    """A panel holds the packed taps, a limit for the data's magnitude, and the transformed taps."""
 
     simd: Static[Simd]
     filters: Static[Filters]
@@ -130,7 +131,7 @@ class WeightTransform(Routine):
     channel_stride: int  # Among the taps.
     width: int
     point_stride: int
-    flag_at: int
+    limit_at: int
 
     def _each(self, f: Body, panel: Pointer) -> Iterator[tuple[Pointer, list[Value], Pointer]]:
         """For each vector: where its channel's taps start, their offsets, and its first point."""
@@ -144,11 +145,9 @@ class WeightTransform(Routine):
 class WeightsToPoints(WeightTransform):
     def emit(self, f: Body, panel: Pointer, made: Value) -> None:
         v, panel = Vectors(f, self.simd), panel.to(self.simd.dtype)
-        is_direct = needs_direct_sum(
-            v, panel, self.channels, self.live_taps, self.channel_stride, made
-        )
-        (panel + self.flag_at).to("int64")[0] = f.word(is_direct)
-        with f.when(~is_direct):
+        limit = Panel(v, panel, self.channels, self.channel_stride, self.live_taps, made).limit()
+        (panel + self.limit_at).to("int64")[0] = limit
+        with f.when(limit > 0):
             for taps, offsets, first in self._each(f, panel):
                 values = [
                     f.where(at > MISSING, v.read(taps + f.maximum(at, 0)), 0) for at in offsets
