@@ -182,9 +182,11 @@ class Sorter:
 
 
 def _range(magnitudes: Pointer, cells: Table) -> tuple[Value, Value]:
-    f = magnitudes.f
-    least, most = (f.variable(f.literal(Type("i32"), first)) for first in (MAGNITUDE, 0))
+    """In vectors, whose minimum takes one cycle where a scalar's takes two."""
+    f, bits = magnitudes.f, Type("i32", 4)
+    least, most = f.variable(f.literal(bits, MAGNITUDE)), f.variable(f.literal(bits, 0))
     for (offset,) in cells.rows():
-        least.set(least.get().apply("umin", magnitudes[offset]))  # PADDING wins neither.
-        most.set(most.get().apply("smax", magnitudes[offset]))
-    return least.get(), most.get()
+        found = magnitudes[offset].splat(bits.lanes)
+        least.set(least.get().apply("umin", found))  # PADDING wins neither.
+        most.set(most.get().apply("smax", found))
+    return least.get().reduce("umin"), most.get().reduce("smax")
