@@ -26,7 +26,7 @@ X, W = ones(1, 4, 8, 8), ones(4, 4, 3, 3)
         ({"padding": [(1, 2, 3), (1, 1)]}, ValueError, r"padding=.* not a pair"),
         ({"padding": None}, TypeError, r"padding must be a name or hold integers"),
         ({"padding_mode": "mirror"}, ValueError, r"padding_mode='mirror' .* 'reflect'"),
-        ({"padding": [(-8, 9)], "padding_mode": "edge"}, ValueError, r"leaves none"),
+        ({"padding": [(-8, 9)], "padding_mode": "wrap"}, ValueError, r"leaves none"),
         ({"groups": 3}, ValueError, r"groups=3 does not divide the 4 output channels"),
         ({"groups": 2}, ValueError, r"x has 4 channels, but weight with groups=2 has 8"),
         ({"groups": 0}, ValueError, r"groups must be at least 1"),

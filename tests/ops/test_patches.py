@@ -182,3 +182,21 @@ def test_frames_with_a_long_hop(rng, last):
     expected = oracle.unfold(x, [37], [16], [(5, 0)], [1])
     y = jconv.unfold(to_layout(x, last), [37], 1, [(5, 0)], 16, channels_last=last)
     np.testing.assert_array_equal(y, to_layout(expected, last))
+
+
+@pytest.mark.parametrize(("amounts", "cell"), [((-5, 4), 2), ((-3, 1), 2), ((9, -7), 0)])
+def test_replicate_may_crop_a_whole_axis(amounts, cell):
+    x, length = np.array([[[1.0, 2.0, 3.0]]], np.float32), 3 + sum(amounts)
+    expected = np.full((1, 1, length), x[0, 0, cell])
+    np.testing.assert_array_equal(jconv.pad(x, amounts, "replicate"), expected)
+    border = {"padding": [amounts], "padding_mode": "replicate"}
+    np.testing.assert_array_equal(jconv.conv(x, np.ones((1, 1, 1), "f"), **border), expected)
+    np.testing.assert_array_equal(jconv.unfold(x, (1,), **border), expected)
+    ones, gradient = np.ones_like(expected), length * np.eye(3)[None, None, cell]
+    np.testing.assert_array_equal(jconv.pad_grad(ones, amounts, "replicate"), gradient)
+    np.testing.assert_array_equal(jconv.fold(ones, (3,), (1,), **border), gradient)
+
+
+def test_another_mode_says_what_to_write():
+    with pytest.raises(ValueError, match=r"pad by \(0, 2\) and then by \(-3, 0\)"):
+        jconv.pad(np.ones((1, 3)), (-3, 2), "reflect")

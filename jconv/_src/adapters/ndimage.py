@@ -1,47 +1,85 @@
 """The linear filters of `scipy.ndimage` in jconv's terms."""
 
-import contextlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jconv._src import compat
-from jconv._src.adapters.filters import drop_zero, numpy_result_type, read_fill, slide
+from jconv._src.adapters.filters import drop_zero, numpy_result_type
+from jconv._src.adapters.images import EPSILON, Float64, Image, opened, precise_for, read_axes
 from jconv._src.arguments.entry import concrete, frozen, public_op, shape_of
+from jconv._src.arguments.narrowing import check_bound, is_narrowed
 from jconv._src.arguments.operands import as_array
-from jconv._src.arguments.windows import Int, PerAxis, is_int, one_per_axis, per_axis, read_name
-from jconv._src.core.dtypes import accumulation_dtype
-from jconv._src.core.geometry import Ints, with_item
+from jconv._src.arguments.windows import Int, PerAxis, one_per_axis, per_axis
 from jconv._src.errors import MAX_SIZE, BadTypeError, BadValueError, check_size, names_errors
 from jconv._src.ops.quant.arithmetic import divide
 
-_MODES = {
-    "reflect": "symmetric",
-    "constant": "zeros",
-    "nearest": "replicate",
-    "mirror": "reflect",
-    "wrap": "circular",
-    "grid-mirror": "symmetric",
-    "grid-constant": "zeros",
-    "grid-wrap": "circular",
-}
 NO_BLUR = 1e-15  # SciPy skips an axis with a smaller sigma.
 
 
-def _check(given: dict[str, Any]) -> None:
+def _check(given: dict[str, Any], gain: float = 1) -> None:
+    """`gain` is the most by which the filter multiplies a magnitude."""
     if given.pop("output", None) is not None:
         raise BadValueError(
             "output is not supported. Use the result, or convert the input's dtype."
         )
     drop_zero("cval", given)
+    x = given.get("input")
+    if x is None or jnp.issubdtype(jnp.result_type(x), jnp.inexact):
+        return
+    if not compat.is_traced(x) and is_narrowed((x := np.asarray(x)).dtype):
+        fill = concrete("cval", given.get("cval"))
+        cells = (
+            [x] if fill is None or "constant" not in str(given.get("mode")).lower() else [x, fill]
+        )
+        check_bound(gain * max(np.abs(a.astype(complex)).max(initial=0) for a in cells), x.dtype)
+    if not np.iscomplexobj(given.get("weights", 0)):  # They would make the image complex.
+        for name in {"weights", "cval", "sigmas"} & set(given):
+            given[name] = _kept_wide(given[name])
 
 
-@public_op("input", "weights", "cval", check=_check)
+def _kept_wide(value: Any) -> Any:
+    """A weight's rounding to float32 would show in truncated sums."""
+    is_wide = isinstance(value, float) or (isinstance(value, np.ndarray) and value.dtype == "f8")
+    return Float64.of(np.asarray(value)) if is_wide else value
+
+
+def _check_weights(given: dict[str, Any]) -> None:
+    known = concrete("weights", given["weights"])
+    if known is None:
+        _check(given)
+        return
+    magnitudes = np.abs(known.astype(complex))
+    parts = [known.real, known.imag] if np.iscomplexobj(known) else [magnitudes]
+    given["skips_zeros"] = any(bool((np.abs(part) <= EPSILON).any()) for part in parts)
+    _check(given, magnitudes.sum())
+
+
+def _check_box(given: dict[str, Any]) -> None:
+    """As in SciPy, a size may be a float, which is truncated."""
+    size = concrete("size", given.get("size"))
+    if size is not None and size.dtype.kind == "f" and (np.abs(size) < MAX_SIZE).all():
+        given["size"] = size.astype(np.int64)
+    _check(given)
+
+
+def _check_bell(given: dict[str, Any]) -> None:
+    """The magnitudes of a derivative's weights add up to about (order / sigma) ** order at most."""
+    gain, sigmas = 1.0, given["sigmas"]
+    orders = per_axis("order", frozen("order", given["order"]), len(sigmas), 0)
+    for sigma, order in zip(sigmas, orders, strict=True):
+        if order and (known := concrete("sigma", sigma)) is not None and known > NO_BLUR:
+            with np.errstate(over="ignore"):
+                gain *= (order / np.float64(known)) ** order
+    _check(given, gain)
+
+
+@names_errors
 def correlate(
     input: ArrayLike,
     weights: ArrayLike,
@@ -70,10 +108,10 @@ def correlate(
     Returns:
         An array with the shape and dtype of `input`.
     """
-    return _correlate(input, weights, mode, cval, origin, axes, flips=False)
+    return _correlate(input, weights, mode, cval, origin, axes, False, output=output)
 
 
-@public_op("input", "weights", "cval", check=_check)
+@names_errors
 def convolve(
     input: ArrayLike,
     weights: ArrayLike,
@@ -102,10 +140,10 @@ def convolve(
     Returns:
         An array with the shape and dtype of `input`.
     """
-    return _correlate(input, weights, mode, cval, origin, axes, flips=True)
+    return _correlate(input, weights, mode, cval, origin, axes, True, output=output)
 
 
-@public_op("input", "cval", check=_check)
+@public_op("input", "cval", check=_check_box)
 def uniform_filter(
     input: ArrayLike,
     size: PerAxis = 3,
@@ -134,18 +172,18 @@ def uniform_filter(
     Returns:
         An array with the shape and dtype of `input`.
     """
-    image = _Image(as_array("input", input), mode, cval, axes)
-    x, count = image.x, len(image.axes)
-    with image.precise():
+    x = as_array("input", input)
+    with precise_for(x):
+        image = Image(x, mode, cval, axes)
         lines = zip(
             image.axes,
-            per_axis("size", size, count, 0),
-            per_axis("origin", origin, count, -MAX_SIZE),
+            per_axis("size", size, len(image.axes), 0),
+            per_axis("origin", origin, len(image.axes), -MAX_SIZE),
             strict=True,
         )
         for axis, length, shift in (line for line in lines if line[1] > 1):
-            sums = image.along(x, axis, jnp.ones(length), shift)
-            x = image.rounded(divide(sums, jnp.asarray(length, sums.dtype)))
+            mean = partial(divide, denominator=jnp.asarray(length, image.dtype))
+            x = image.along(x, axis, jnp.ones(length), shift, mean)
     return x
 
 
@@ -182,7 +220,7 @@ def gaussian_filter(
     Returns:
         An array with the shape and dtype of `input`.
     """
-    count = len(_read_axes(frozen("axes", axes), shape_of("input", input)))
+    count = len(read_axes(frozen("axes", axes), shape_of("input", input)))
     given: list[Any] = list(sigma) if isinstance(sigma, list | tuple) else [sigma]
     if len(given) == 1 and len(shape_of("sigma", given[0])) == 1:
         given = list(given[0] if compat.is_traced(given[0]) else np.asarray(given[0]).tolist())
@@ -213,9 +251,9 @@ def _radius(sigma: Any, radius: Any, truncate: Any) -> int | None:
     return reach
 
 
-@public_op("x", "sigmas", "cval", check=_check)
+@public_op("input", "sigmas", "cval", check=_check_bell)
 def _gaussian(
-    x: Any,
+    input: Any,
     sigmas: Any,
     cval: Any,
     radii: Any,
@@ -224,13 +262,14 @@ def _gaussian(
     axes: Any,
     output: None = None,
 ) -> Array:
-    image = _Image(x := as_array("input", x), mode, cval, axes)
-    orders = per_axis("order", order, len(image.axes), 0)
-    with image.precise():
+    x = as_array("input", input)
+    with precise_for(x):
+        image = Image(x, mode, cval, axes)
+        orders = per_axis("order", order, len(image.axes), 0)
         for number, (axis, radius) in enumerate(zip(image.axes, radii, strict=True)):
             if radius is not None:
-                sigma = sigmas[number].astype(jnp.finfo(image.dtype).dtype)
-                x = image.rounded(image.along(x, axis, _bell(sigma, radius, orders[number])))
+                sigma = opened("sigma", sigmas)[number].astype(jnp.finfo(image.dtype).dtype)
+                x = image.along(x, axis, _bell(sigma, radius, orders[number]))
     return x
 
 
@@ -245,80 +284,34 @@ def _bell(sigma: Array, radius: int, order: int) -> Array:
     return bell / bell.sum() * hermite / sigma**order
 
 
-def _read_axes(axes: Any, shape: Ints) -> Ints:
-    given = (
-        tuple(range(len(shape))) if axes is None else axes if isinstance(axes, tuple) else (axes,)
-    )
-    if not all(is_int(axis) and -len(shape) <= axis < len(shape) for axis in given):
-        raise BadValueError(f"axes={axes} must be axes of the input, whose shape is {shape}.")
-    chosen = tuple(axis % len(shape) for axis in given)
-    if not chosen or len(set(chosen)) < len(chosen):
-        raise BadValueError(
-            f"axes={axes} must name at least one axis of the input {shape}, and none twice."
-        )
-    return chosen
-
-
-class _Image:
-    """As in SciPy, integers are filtered in float64, and each pass is truncated to their dtype."""
-
-    def __init__(self, x: Array, mode: Any, cval: Any, axes: Any, is_complex: bool = False) -> None:
-        self.x = x.astype(numpy_result_type(x, np.dtype(np.complex64))) if is_complex else x
-        self.axes, self.cval = _read_axes(axes, x.shape), cval
-        names = one_per_axis("mode", mode, len(self.axes), "Give one mode, or one per axis.")
-        modes = {
-            axis: _MODES[read_name("mode", name, list(_MODES))]
-            for axis, name in zip(self.axes, names, strict=True)
-        }
-        self.modes = tuple(modes.get(axis, "zeros") for axis in range(x.ndim))
-        self.is_integer = not jnp.issubdtype(self.x.dtype, jnp.inexact)
-        self.dtype = np.dtype(np.float64) if self.is_integer else accumulation_dtype(self.x.dtype)
-
-    def precise(self) -> contextlib.AbstractContextManager[Any]:
-        return jax.enable_x64(True) if self.is_integer else contextlib.nullcontext()
-
-    def correlated(self, x: Array, weights: Array, origins: Sequence[int]) -> Array:
-        padding = [
-            (n // 2 + shift, (n - 1) // 2 - shift)
-            for n, shift in zip(weights.shape, origins, strict=True)
-        ]
-        if min(map(min, padding)) < 0:
-            raise BadValueError(
-                f"origin moves the centre outside the filter, whose shape is {weights.shape}."
-            )
-        if x.size == 0:
-            return x.astype(self.dtype)
-        modes = tuple(
-            mode if n > 1 else "zeros" for mode, n in zip(self.modes, weights.shape, strict=True)
-        )
-        fill = read_fill("cval", self.cval, self.dtype)
-        return slide(x.astype(self.dtype), weights.astype(self.dtype), padding, modes, fill)
-
-    def along(self, x: Array, axis: int, weights: Array, origin: int = 0) -> Array:
-        shape = with_item((1,) * x.ndim, axis, weights.size)
-        return self.correlated(x, weights.reshape(shape), with_item((0,) * x.ndim, axis, origin))
-
-    def rounded(self, y: Array) -> Array:
-        return (y.astype(np.int64) if self.is_integer else y).astype(self.x.dtype)
-
-
+@public_op("input", "weights", "cval", check=_check_weights)
 def _correlate(
-    x: Any, weights: Any, mode: Any, cval: Any, origin: Any, axes: Any, flips: bool
+    input: Any,
+    weights: Any,
+    mode: Any,
+    cval: Any,
+    origin: Any,
+    axes: Any,
+    flips: bool,
+    output: None = None,
+    skips_zeros: bool = True,
 ) -> Array:
-    x, weights = as_array("input", x), as_array("weights", weights)
-    image = _Image(x, mode, cval, axes, jnp.iscomplexobj(weights))
-    if weights.ndim != len(image.axes) or weights.size == 0:
-        raise BadValueError(
-            f"weights has shape {weights.shape}, but it needs one axis, not empty, for each of the "
-            f"{len(image.axes)} that are filtered."
-        )
-    shifts = per_axis("origin", origin, weights.ndim, -MAX_SIZE)
-    # As in SciPy, the weights' axes are in ascending order, however `axes` lists them.
-    owners = image.axes if len(image.axes) < x.ndim else range(x.ndim)
-    origins = [dict(zip(owners, shifts, strict=True)).get(axis, 0) for axis in range(x.ndim)]
-    weights = jnp.expand_dims(weights, [axis for axis in range(x.ndim) if axis not in image.axes])
-    if flips:
-        origins = [n % 2 - 1 - shift for n, shift in zip(weights.shape, origins, strict=True)]
-    with image.precise():
+    x = as_array("input", input)
+    is_complex = isinstance(weights, Array) and jnp.iscomplexobj(weights)
+    x = x.astype(numpy_result_type(x, np.dtype(np.complex64))) if is_complex else x
+    with precise_for(x):
+        image, weights = Image(x, mode, cval, axes), opened("weights", weights)
+        if weights.ndim != len(image.axes) or weights.size == 0:
+            raise BadValueError(
+                f"weights has shape {weights.shape}, but it needs one axis, not empty, for each "
+                f"of the {len(image.axes)} that are filtered."
+            )
+        shifts = per_axis("origin", origin, weights.ndim, -MAX_SIZE)
+        # As in SciPy, the weights' axes are in ascending order, however `axes` lists them.
+        owners = image.axes if len(image.axes) < x.ndim else range(x.ndim)
+        origins = [dict(zip(owners, shifts, strict=True)).get(axis, 0) for axis in range(x.ndim)]
+        weights = jnp.expand_dims(weights, [a for a in range(x.ndim) if a not in image.axes])
+        if flips:
+            origins = [n % 2 - 1 - shift for n, shift in zip(weights.shape, origins, strict=True)]
         kernel = jnp.flip(weights) if flips else weights.conj()
-        return image.rounded(image.correlated(image.x, kernel, origins))
+        return image.filtered(x, kernel, origins, skips_zeros)

@@ -105,7 +105,7 @@ def resample_poly(
     up, down = up // gcd(up, down), down // gcd(up, down)
     if up == down == 1:
         return as_array("x", jax.tree.map(jnp.asarray, as_operand("x", x)))
-    if isinstance(window, tuple | str | float | int):
+    if isinstance(window, tuple | str | Real):
         dtype = getattr(x := as_operand("x", x), "dtype", np.dtype(float))
         taps = _low_pass(max(up, down), window if isinstance(window, tuple) else (window,))
         window = taps.astype(np.float32) if dtype in ("float16", "float32", "complex64") else taps
@@ -113,7 +113,7 @@ def resample_poly(
 
 
 def _factor(name: str, value: Any) -> int:
-    is_whole = isinstance(value, float) and value.is_integer()  # Sample rates often are floats.
+    is_whole = isinstance(value, float | np.floating) and value.is_integer()  # As rates often are.
     return per_axis(name, frozen(name, int(value) if is_whole else value), 1)[0]
 
 
@@ -138,10 +138,10 @@ def _low_pass(rate: int, window: tuple[Any, ...]) -> np.ndarray:
 def _upfirdn(x: Any, h: Any, up: int, down: int, axis: Any, centred: bool) -> Array:
     x, h = as_array("x", x), as_array("the filter", h)
     axis = read_axis(axis, x.shape)
-    if h.ndim != 1 or h.size == 0 or axis is None or x.shape[axis] == 0:
+    if h.ndim != 1 or h.size == 0 or axis is None:
         raise BadValueError(
-            f"the filter {h.shape} must have one axis, and neither it nor axis {axis} of x "
-            f"{x.shape} may be empty."
+            f"the filter {h.shape} must have one axis that is not empty, and axis must name one "
+            f"of x {x.shape}."
         )
     dtype = numpy_result_type(x, h, np.dtype(np.float32))
     x, h = jnp.moveaxis(x, axis, -1).astype(dtype), h.astype(dtype)
@@ -149,8 +149,10 @@ def _upfirdn(x: Any, h: Any, up: int, down: int, axis: Any, centred: bool) -> Ar
     if centred:
         h, delay, count = h * up, (len(h) - 1) // 2, ceil_div(length * up, down)
     else:
-        delay, count = 0, ((length - 1) * up + len(h) - 1) // down + 1
+        delay, count = 0, max(0, ((length - 1) * up + len(h) - 1) // down + 1)
     check_size((*batch, count))
+    if x.size == 0:
+        return jnp.moveaxis(jnp.zeros((*batch, count), dtype), -1, axis)
     y = _polyphase(x.reshape(prod(batch), length), h, up, down, delay, count)
     return jnp.moveaxis(y.reshape(*batch, count), -1, axis)
 

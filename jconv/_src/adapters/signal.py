@@ -1,16 +1,16 @@
 """The convolutions of `scipy.signal` in jconv's terms."""
 
 import operator
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jconv._src import options
 from jconv._src.adapters.filters import drop_zero, numpy_result_type, read_fill, slide
-from jconv._src.arguments.entry import public_op
+from jconv._src.arguments.entry import concrete, public_op
 from jconv._src.arguments.operands import as_array
 from jconv._src.arguments.windows import any_below, read_name
 from jconv._src.backends.xla import fft
@@ -24,7 +24,22 @@ _BOUNDARIES |= {"symm": "symmetric", "symmetric": "symmetric"}
 WITHOUT_A_KERNEL = 8  # How much slower a direct sum is in XLA's own operations.
 
 
-@public_op("in1", "in2")
+def _check_fill(given: dict[str, Any]) -> None:
+    """As in SciPy, it takes the dtype of integer arrays, and must lie in their range."""
+    drop_zero("fillvalue", given)
+    fill, arrays = (
+        concrete("fillvalue", given.get("fillvalue")),
+        [given.get("in1"), given.get("in2")],
+    )
+    if fill is None or np.iscomplexobj(fill) or not all(hasattr(a, "dtype") for a in arrays):
+        return
+    if (dtype := numpy_result_type(*arrays)).kind in "iu":
+        if not np.all((np.iinfo(dtype).min <= fill) & (fill <= np.iinfo(dtype).max)):
+            raise BadValueError(f"fillvalue={fill} does not fit {dtype}. Convert the arrays.")
+        given["fillvalue"] = fill.astype(dtype)
+
+
+@public_op("in1", "in2", sums=2)
 def convolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> Array:
     """`scipy.signal.convolve`.
 
@@ -44,7 +59,7 @@ def convolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "
     return _convolve(*_operands(in1, in2), mode, method)
 
 
-@public_op("in1", "in2")
+@public_op("in1", "in2", sums=2)
 def correlate(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> Array:
     """`scipy.signal.correlate`, which conjugates `in2`.
 
@@ -65,7 +80,7 @@ def correlate(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = 
     return _convolve(x, jnp.flip(kernel).conj(), mode, method)
 
 
-@public_op("in1", "in2", "fillvalue", check=partial(drop_zero, "fillvalue"))
+@public_op("in1", "in2", "fillvalue", sums=3, check=_check_fill)
 def convolve2d(
     in1: ArrayLike,
     in2: ArrayLike,
@@ -92,7 +107,7 @@ def convolve2d(
     return _convolve(*_operands(in1, in2, 2), mode, "direct", boundary, fillvalue)
 
 
-@public_op("in1", "in2", "fillvalue", check=partial(drop_zero, "fillvalue"))
+@public_op("in1", "in2", "fillvalue", sums=3, check=_check_fill)
 def correlate2d(
     in1: ArrayLike,
     in2: ArrayLike,

@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding
 
 from jconv._src import compat
 from jconv._src.arguments.activations import AwaitingActivation, activate_later, is_callers_function
+from jconv._src.arguments.narrowing import check_sums, unharmed
 from jconv._src.compat import traces
 from jconv._src.compat.shards import with_auto_axes
 from jconv._src.errors import BadTypeError, BadValueError, TooLargeError, check_size, names_errors
@@ -21,17 +22,20 @@ from jconv._src.options import current
 
 P = ParamSpec("P")
 R = TypeVar("R")
-X64_ADVICE = "JAX keeps 64-bit integers only with jax_enable_x64."
 
 
 def public_op(
-    *arrays: str, replicated: bool = False, check: Callable[[dict[str, Any]], None] | None = None
+    *arrays: str,
+    sums: int = 0,
+    replicated: bool = False,
+    check: Callable[[dict[str, Any]], None] | None = None,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Compile a function whose parameters named in `arrays` are traced, and the others static.
 
     Its checks then run once per signature, not once per call. Only `check` sees the values of
     concrete arrays, and may convert them. On a mesh with explicit axes, the results are sharded
-    like the first array, or else `replicated`.
+    like the first array, or else `replicated`. The op `sums` the first so many arrays, or products
+    of them, which could overflow.
     """
 
     def decorate(body: Callable[P, R]) -> Callable[P, R]:
@@ -64,6 +68,10 @@ def public_op(
             with current(current.value._replace(calls=inf)):
                 return compiled(*args)
 
+        def run_bare(given: dict[str, Any], operands: dict[str, Any], terms: dict[str, Any]) -> Any:
+            kept = {n: value for n, value in given.items() if n not in ("activation", "out_dtype")}
+            return compiled(static_options(kept), dict.fromkeys(operands) | terms)
+
         @functools.wraps(body)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
             given = dict(zip(positional, args, strict=False), **kwargs)
@@ -73,7 +81,11 @@ def public_op(
             given |= {name: _array_like(name, given[name]) for name in arrays if name in given}
             if check is not None:
                 check(given)
-            operands = {name: _unharmed(name, given.pop(name)) for name in arrays if name in given}
+            operands = {name: unharmed(name, given.pop(name)) for name in arrays if name in given}
+            if sums and getattr(operands.get(arrays[0]), "dtype", None) != np.float32:  # Quickly.
+                terms = {n: operands[n] for n in arrays[:sums] if operands.get(n) is not None}
+                bare = functools.partial(run_bare, given, operands)
+                check_sums(terms, given.get("out_dtype"), bare)
             own: Any = given.get("activation")
             if is_callers_function(own):
                 given["activation"] = activate_later
@@ -101,7 +113,7 @@ def _check_keywords(signature: inspect.Signature, keywords: Iterable[str]) -> No
 
 def as_operand(name: str, value: Any) -> Any:
     """Something that `jax.jit` takes without changing its integers."""
-    return _unharmed(name, _array_like(name, value))
+    return unharmed(name, _array_like(name, value))
 
 
 def _array_like(name: str, value: Any) -> Any:
@@ -121,24 +133,12 @@ def _array_like(name: str, value: Any) -> Any:
         )
         array = jax.numpy.asarray(value) if is_traced else np.asarray(value)
         if jax.numpy.issubdtype(array.dtype, np.number) or array.dtype == bool:
-            return array
+            # `jax.jit` refuses the other byte order, or on a later call misreads it.
+            return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
     except (TypeError, ValueError, RuntimeError):
         pass
     kind = f"one of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
     raise BadTypeError(f"{name} must be an array, not {kind}.")
-
-
-def _unharmed(name: str, value: Any) -> Any:
-    if isinstance(value, int) or (
-        isinstance(value, np.ndarray) and value.dtype in ("int64", "uint64")
-    ):
-        limits = np.iinfo(jax.dtypes.canonicalize_dtype(getattr(value, "dtype", np.int64)))
-        ends = (value,) if isinstance(value, int) else (value.min(initial=0), value.max(initial=0))
-        for end in (end for end in ends if not limits.min <= int(end) <= limits.max):
-            raise BadValueError(
-                f"{name} holds {end}, which does not fit {limits.dtype}. {X64_ADVICE}"
-            )
-    return value
 
 
 def static_options(given: dict[str, Any]) -> tuple[tuple[str, Any, Any], ...]:

@@ -79,7 +79,7 @@ def one_per_axis(name: str, value: Any, rank: int, remedy: str) -> tuple[Any, ..
     if len(values) not in (1, rank):
         axes = "is 1 spatial axis" if rank == 1 else f"are {rank} spatial axes"
         raise BadValueError(f"{name}={value} has {len(values)} entries, but there {axes}. {remedy}")
-    return values * (rank // len(values))
+    return values if len(values) == rank else values * rank
 
 
 def any_below(sizes: Iterable[Any], least: Any) -> bool:

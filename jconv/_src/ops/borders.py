@@ -25,13 +25,21 @@ class Border:
     @classmethod
     def read(cls, g: Geometry, modes: Modes, name: str = "padding_mode") -> "Border":
         modes = one_per_axis(name, modes, g.rank, "Give one mode, or one per axis.")
-        for size, (before, after), mode in zip(g.size, g.padding, modes, strict=True):
+        for axis, (size, mode) in enumerate(zip(g.size, modes, strict=True)):
+            before, after = g.padding[axis]
             is_known = mode != "zeros" and not is_symbolic(size, before, after)
-            if is_known and max(before, after) > 0 and size + min(before, after, 0) < 1:
+            if not is_known or max(before, after) <= 0 or size + min(before, after, 0) > 0:
+                continue
+            if mode != "replicate" or size == 0:
+                pads, crops = ((limit(before, 0), limit(after, 0)) for limit in (max, min))
+                remedy = f"To pad first, pad by {pads} and then by {crops}" if size else "Use zeros"
                 raise BadValueError(
-                    f"{mode!r} padding repeats cells, but padding {g.padding} leaves none of an "
-                    f"axis of size {size}. Crop less, or pad with zeros."
+                    f"{mode!r} padding repeats cells, but padding {g.padding} crops first, and "
+                    f"leaves none of an axis of size {size}. {remedy}."
                 )
+            # Only the cell at the padded end is read, so cropping may stop there.
+            rest = before + after + size - 1
+            g = g.with_axis(axis, padding=(1 - size, rest) if before < 0 else (rest, 1 - size))
         return cls(g, modes)
 
     @cached_property

@@ -19,7 +19,7 @@ from jconv._src.ops.layer import Layer
 P = ParamSpec("P")
 
 
-@public_op("x", "weight", "bias")
+@public_op("x", "weight", "bias", sums=3)
 def conv(
     x: ArrayLike,
     weight: ArrayLike | QArray,
@@ -71,7 +71,7 @@ def conv(
     return _convolve(layer, place, x, weight, Finishing(x, weight, bias, activation, out_dtype))
 
 
-@public_op("x", "weight", "bias")
+@public_op("x", "weight", "bias", sums=3)
 def conv_transpose(
     x: ArrayLike,
     weight: ArrayLike | QArray,

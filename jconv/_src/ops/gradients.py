@@ -36,7 +36,7 @@ from jconv._src.ops.layer import Layer
 from jconv._src.primitives.sums import summed
 
 
-@public_op("dy", "weight")
+@public_op("dy", "weight", sums=2)
 def conv_grad_input(
     dy: ArrayLike,
     weight: ArrayLike | QArray,
@@ -86,7 +86,7 @@ def conv_grad_input(
     return _input_gradient(layer, place, dy, weight, input_size, out_dtype)
 
 
-@public_op("x", "dy", replicated=True)
+@public_op("x", "dy", sums=2, replicated=True)
 def conv_grad_weight(
     x: ArrayLike,
     dy: ArrayLike,
@@ -136,7 +136,7 @@ def conv_grad_weight(
     return _weight_gradient(layer, place, x, dy, kernel_size, out_dtype)
 
 
-@public_op("dy", "weight")
+@public_op("dy", "weight", sums=2)
 def conv_transpose_grad_input(
     dy: ArrayLike,
     weight: ArrayLike | QArray,
@@ -196,7 +196,7 @@ def conv_transpose_grad_input(
     return _input_gradient(layer, place, dy, weight, input_size, out_dtype)
 
 
-@public_op("x", "dy", replicated=True)
+@public_op("x", "dy", sums=2, replicated=True)
 def conv_transpose_grad_weight(
     x: ArrayLike,
     dy: ArrayLike,
@@ -256,7 +256,7 @@ def conv_transpose_grad_weight(
     return _weight_gradient(layer, place, x, dy, kernel_size, out_dtype)
 
 
-@public_op("dy", replicated=True)
+@public_op("dy", sums=1, replicated=True)
 def conv_grad_bias(dy: ArrayLike, *, channels_last: bool = False) -> Array:
     """The gradient of `conv` or `conv_transpose` in `bias`: the sum of each channel of `dy`.
 

@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jconv._src.arguments.entry import X64_ADVICE, concrete, public_op
+from jconv._src.arguments.entry import concrete, public_op
+from jconv._src.arguments.narrowing import X64_ADVICE
 from jconv._src.arguments.operands import as_array, flatten_batch, spatial_size
 from jconv._src.arguments.windows import (
     Mode,
@@ -69,7 +70,8 @@ def pad(
     pairs, modes = _read_pairs(padding), read_modes(mode, "mode")
     x, restore_batch = flatten_batch("x", as_array("x", x), len(pairs))
     g = _geometry(spatial_size(x, channels_last), pairs, channels_last)
-    modes = Border.read(g, modes, "mode").modes
+    border = Border.read(g, modes, "mode")
+    g, modes = border.geometry, border.modes
     y = copies.pad(CopyCall(geometry=g, dtype=x.dtype, name="pad", modes=modes), x)
     if isinstance(value, Array):
         if "zeros" not in modes or value.size != 1:
@@ -83,7 +85,7 @@ def pad(
     return restore_batch(y)
 
 
-@public_op("dy")
+@public_op("dy", sums=1)
 def pad_grad(
     dy: ArrayLike, padding: Padding, mode: Mode = "zeros", *, channels_last: bool = False
 ) -> Array:
@@ -110,10 +112,8 @@ def pad_grad(
         raise BadValueError(
             f"dy has spatial size {padded}, which is less than its padding {pairs}."
         )
-    g = _geometry(size, pairs, channels_last)
-    call = CopyCall(
-        geometry=g, dtype=dy.dtype, name="pad_grad", modes=Border.read(g, modes, "mode").modes
-    )
+    border = Border.read(_geometry(size, pairs, channels_last), modes, "mode")
+    call = CopyCall(geometry=border.geometry, dtype=dy.dtype, name="pad_grad", modes=border.modes)
     return restore_batch(copies.pad_grad(call, dy))
 
 

@@ -79,7 +79,7 @@ def unfold(
     return restore_batch(columns)
 
 
-@public_op("columns")
+@public_op("columns", sums=1)
 def fold(
     columns: ArrayLike,
     output_size: PerAxis,

@@ -22,7 +22,7 @@ from jconv._src.ops.layer import Layer
 from jconv._src.ops.segments import number_runs, segmented
 
 
-@public_op("x", "weight", "bias", "segment_ids")
+@public_op("x", "weight", "bias", "segment_ids", sums=3)
 def causal_conv1d(
     x: ArrayLike,
     weight: ArrayLike | QArray,
@@ -111,6 +111,7 @@ def _check_lengths(given: dict[str, Any]) -> None:
     "segment_ids",
     "lengths",
     "state_segment_id",
+    sums=4,
     check=_check_lengths,
 )
 def causal_conv1d_update(

@@ -18,7 +18,7 @@ from jconv._src.ops.finishing import Finishing
 from jconv._src.ops.layer import Layer
 
 
-@public_op("x", "weight", "bias")
+@public_op("x", "weight", "bias", sums=3)
 def causal_conv_transpose1d(
     x: ArrayLike,
     weight: ArrayLike | QArray,
@@ -77,7 +77,7 @@ def causal_conv_transpose1d(
     return finishing.result(stream.layer, g, stream.x, stream.w)
 
 
-@public_op("x", "state", "weight", "bias", "lengths", check=check_lengths)
+@public_op("x", "state", "weight", "bias", "lengths", sums=4, check=check_lengths)
 def causal_conv_transpose1d_update(
     x: ArrayLike,
     state: ArrayLike | None,
