@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test check test-arm lint docs bench notebooks
+.PHONY: demo test check test-versions test-arm lint docs bench notebooks
 
 # make demo PHOTO=my.jpg trains on your own picture.
 demo: $(VENV)/.demo
@@ -17,6 +17,16 @@ CHECKS = tests/graph tests/adapters/test_arguments.py tests/adapters/test_nnx_mo
   tests/ops/test_conv.py tests/ops/test_pooling.py tests/native/test_sweep.py
 check: $(VENV)/.test
 	JCONV_FUZZ=0:12 JCONV_SWEEP=0:8 $(BIN)/python -m pytest -q -x -n auto --maxprocesses 8 $(CHECKS)
+
+# The quick tests on the oldest versions that pyproject.toml allows, and on the newest.
+# The newest JAX needs Python 3.12 or later: make test-versions NEWER_PYTHON=python3.13
+NEWER_PYTHON ?= $(PYTHON)
+test-versions:
+	rm -rf $(VENV)/floors $(VENV)/newest
+	$(PYTHON) -m venv $(VENV)/floors
+	grep -oE '[a-z-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > $(VENV)/floors/pins.txt
+	PIP_CONSTRAINT=$(abspath $(VENV))/floors/pins.txt $(MAKE) check VENV=$(VENV)/floors
+	$(MAKE) check VENV=$(VENV)/newest PYTHON=$(NEWER_PYTHON)
 
 # The kernel tests on an emulated ARM CPU. It needs qemu-aarch64 and micromamba.
 ARM = $(abspath $(VENV))/arm

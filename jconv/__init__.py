@@ -46,7 +46,7 @@ from jconv._src.ops.streaming_transposed import (
     causal_conv_transpose1d_update,
 )
 
-__version__ = "0.3.0"
+__version__ = "0.3.1"
 
 __all__ = [
     "Clip",

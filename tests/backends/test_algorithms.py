@@ -21,6 +21,7 @@ from plans import plans_of, recorded_plans, steps
 
 import jconv
 from jconv._src.backends.xla import matmul
+from jconv._src.compat import primitives
 from jconv._src.core.target import Target
 from jconv._src.primitives import linear_op
 
@@ -228,15 +229,29 @@ def test_cuda_keeps_lax_but_for_the_reported_cliffs(op, x, w, options, convoluti
         assert "stablehlo.while" not in text
 
 
-def test_cuda_multiplies_bfloat16_in_the_backward_pass_of_a_layer_with_a_bias():
-    def loss(x, w, bias):
-        return jconv.conv(x, w, bias, padding=1, activation="relu").sum()
-
+@pytest.mark.parametrize("op", [jconv.conv, jconv.conv_transpose])
+@pytest.mark.parametrize("activation", [None, "relu", "silu", jax.nn.gelu])
+@pytest.mark.parametrize(("dtype", "name"), [("bfloat16", "bf16"), ("float16", "f16")])
+def test_cuda_keeps_a_16_bit_layer_with_a_bias_in_16_bits(op, activation, dtype, name):
+    layer = partial(op, padding=1, activation=activation)
+    step = jax.value_and_grad(lambda *arrays: layer(*arrays).sum(), (0, 1, 2))
     shapes = [(8, 64, 14, 14), (64, 64, 3, 3), (64,)]
-    operands = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes]
-    exported = jax.export.export(jax.jit(jax.grad(loss, (0, 1))), platforms=["cuda"])(*operands)
-    types = re.findall(r"convolution.*x(\w+)>, tensor<\S*x(\w+)>\) ->", exported.mlir_module())
-    assert types == [("bf16", "bf16")] * 3
+    operands = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    for function, count in [(layer, 1), (step, 3)]:
+        text = jax.export.export(jax.jit(function), platforms=["cuda"])(*operands).mlir_module()
+        types = re.findall(r"convolution.*x(\w+)>, tensor<\S*x(\w+)>\) -> \S*x(\w+)>", text)
+        assert types == [(name,) * 3] * count
+
+
+@pytest.mark.parametrize("activation", [None, "silu", jax.nn.gelu])
+def test_the_values_of_a_gpus_16_bit_layer(monkeypatch, rng, activation):
+    monkeypatch.setitem(primitives._PLATFORMS, "cpu", "gpu")
+    x, w = (rng.integers(-40, 40, shape) / 16 for shape in [(1, 17, 23), (5, 17, 3)])
+    bias, finish = np.arange(5) / 8, jax.nn.silu if activation == "silu" else activation or np.copy
+    sums = oracle.conv(x, w, (1,), ((0, 0),), (1,))
+    y = jconv.conv(*(array.astype("bfloat16") for array in (x, w, bias)), activation=activation)
+    assert y.dtype == "bfloat16"
+    assert_close(y, finish(sums + bias[None, :, None]), 2**-7)  # Two roundings.
 
 
 @pytest.mark.parametrize(

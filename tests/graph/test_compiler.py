@@ -164,10 +164,10 @@ def test_a_region_takes_no_more_operands_than_a_call_has_buffers(line, arrays, r
     def model(x, w, *shifts):
         return sum(shifts, conv(x, w))
 
-    operands = *arrays, *normal(rng, 30, 2, 8, 6, 6)
+    operands = *arrays, *normal(rng, 40, 2, 8, 6, 6)
     assert_close(jax.jit(line(model))(*operands), model(*operands))
     (call,) = re.findall(r"custom_call @jconv_native\w*\((.*?)\)", text_of(line(model), *operands))
-    assert call.count("%") == 22
+    assert call.count("%") == 29
 
 
 def test_an_operator_in_a_linear_solve(line, arrays):

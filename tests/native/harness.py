@@ -15,7 +15,7 @@ import pytest
 from cases import reorder_weight, to_layout
 
 from jconv._src.backends.native.runtime import handler, host
-from jconv._src.backends.native.runtime.xla_ffi import Api, Frame
+from jconv._src.backends.native.runtime.xla_ffi import INNER_BYTES, Api, Frame
 from jconv._src.core.formula import IDENTITY
 from jconv._src.core.geometry import Geometry
 from jconv._src.core.plan import Plan
@@ -49,18 +49,27 @@ def guarded(shape, dtype, at_end):
 
 
 class Pool:
-    """Stands in for XLA's: it starts a thread for each request, holds them all back, or refuses."""
+    """Stands in for XLA's: it starts a thread for each request, holds them back, or refuses."""
 
-    def __init__(self, behaviour="threads"):
+    def __init__(self, behaviour="threads", size=64):
+        self.size = size
         self.behaviour, self.threads, self.open_errors, self.message = behaviour, [], 0, None
         self.functions = {
             Api.ThreadPool_Schedule: FUNCTION(self.schedule),
+            Api.ThreadPool_NumThreads: FUNCTION(self.count),
             Api.Error_Create: FUNCTION(self.create_error),
             Api.Error_Destroy: FUNCTION(self.destroy_error),
         }
 
-    def schedule(self, request):
+    def count(self, request):
         if self.behaviour == "absent":
+            self.open_errors += 1
+            return 1
+        ctypes.c_int64.from_address((ctypes.c_int64 * 4).from_address(request)[3]).value = self.size
+        return 0
+
+    def schedule(self, request):
+        if self.behaviour == "refusing":
             self.open_errors += 1
             return 1
         task, data = (ctypes.c_int64 * 5).from_address(request)[3:]
@@ -84,7 +93,7 @@ class Pool:
             thread.join()
 
 
-def call_handler(attributes, results, operands, pool):
+def call_handler(attributes, results, operands, pool, sizes=INNER_BYTES):
     """Build XLA's call frame by hand, and return the error's message if there is one."""
     alive = []
 
@@ -95,7 +104,7 @@ def call_handler(attributes, results, operands, pool):
         return alive[-1].ctypes.data
 
     def buffers(arrays):
-        return words([words([0, 0, 0, array.ctypes.data]) for array in arrays])
+        return words([words([48, 0, 0, array.ctypes.data]) for array in arrays])
 
     text = np.frombuffer(attributes["routines"].encode(), np.uint8)
     keys, program = (
@@ -103,7 +112,8 @@ def call_handler(attributes, results, operands, pool):
     )
     api = {key: ctypes.cast(value, ctypes.c_void_p).value for key, value in pool.functions.items()}
     frame = {
-        Frame.API: words(api),
+        **sizes,
+        Frame.API: words({0: 192, **api}),
         Frame.OPERAND_COUNT: len(operands),
         Frame.OPERANDS: buffers(operands),
         Frame.RESULTS: buffers(results),

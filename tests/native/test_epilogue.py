@@ -14,6 +14,7 @@ from layers import SEEDS, random_layer, with_random_tile
 from transformations import TRANSFORMS
 
 import jconv
+from jconv._src.backends.native.runtime import library
 from jconv._src.core.formula import OPERAND, Formula, Operand, Term
 
 pytestmark = needs_native
@@ -181,3 +182,63 @@ def test_every_kernel_reads_a_residual_at_its_own_cell(seed):
         np.testing.assert_allclose(
             result, expected, 0, 1e-5 * np.nanmax(np.abs(expected), initial=1)
         )
+
+
+SPECIAL = np.array([0.0, -0.0, np.inf, -np.inf, np.nan] * 7, np.float32)
+IN_LAX = {
+    **{name: getattr(jax.nn, name) for name in ("relu", "relu6", "silu", "sigmoid", "hard_swish")},
+    **{name: getattr(jax.lax, name) for name in ("tanh", "erf", "erfc", "abs", "neg")},
+    "gelu": jax.nn.gelu,
+    "exact gelu": lambda y: jax.nn.gelu(y, approximate=False),
+    "leaky relu": jax.nn.leaky_relu,
+    "clip": lambda y: jnp.clip(y, -1, 0),
+    "max with 0 first": lambda y: jax.lax.max(0.0, y),
+    "max with -0": lambda y: jax.lax.max(y, -0.0),
+    "min with -0": lambda y: jax.lax.min(y, -0.0),
+    "max of two values": lambda y: jax.lax.max(y, -y),
+    "min of two values": lambda y: jax.lax.min(y, -y),
+}
+
+
+def assert_same_bits(actual, expected):
+    """Which NaN an operation makes is up to the CPU."""
+    np.testing.assert_array_equal(actual, expected)
+    np.testing.assert_array_equal(*(np.signbit(a) & ~np.isnan(a) for a in (actual, expected)))
+
+
+@pytest.mark.parametrize("name", IN_LAX)
+def test_fused_activations_give_laxs_bits_on_zeros_infs_and_nans(name):
+    def model(x, w, scales):
+        return IN_LAX[name](jax.lax.conv(x, w, (1,), "SAME") * scales)
+
+    arrays = (
+        np.ones((1, 2, 35), np.float32),
+        np.ones((2, 2, 3), np.float32),
+        np.tile(SPECIAL, (1, 2, 1)),
+    )
+    compiled = jax.jit(jconv.accelerate(model)).lower(*arrays).compile()
+    assert "jconv_native" in compiled.as_text() and "fusion(" not in compiled.as_text()
+    assert_same_bits(compiled(*arrays), jax.jit(model)(*arrays))
+
+
+@pytest.mark.parametrize("algorithm", ["planar", "direct"])
+@pytest.mark.parametrize("activation", ["relu", "relu6", jconv.Clip(0, 1)], ids=str)
+def test_a_named_clamp_at_0_gives_no_negative_zero(activation, algorithm):
+    x, w = np.full((1, 1, 20), -1e-30, np.float32), np.full((1, 1, 1), 1e-30, np.float32)
+    assert np.signbit(jconv.conv(x, w, algorithm=algorithm)).all()
+    assert not np.signbit(jconv.conv(x, w, activation=activation, algorithm=algorithm)).any()
+
+
+def test_a_new_number_compiles_no_kernel(rng):
+    x, w = normal(rng, 1, 3, 20), normal(rng, 4, 3, 3)
+    y, counts = oracle.conv(x, w, (1,), ((0, 0),), (1,)), set()
+    for n in (0.25, 0.3, 1.5):
+
+        def model(x, w, n=n):
+            return jnp.minimum(jax.lax.conv(x, w, (1,), "VALID") * n - n, 1 / n)
+
+        assert_close(jconv.accelerate(model)(x, w), np.minimum(y * n - n, 1 / n))
+        assert_close(jconv.conv(x, w, activation=jconv.Clip(-n, n)), y.clip(-n, n))
+        assert_close(jconv.conv(x, w, activation=jconv.LeakyRelu(n)), np.where(y > 0, y, n * y))
+        counts.add(len(library.requested))
+    assert len(counts) == 1

@@ -10,7 +10,7 @@ from cases import assert_close, layer
 from harness import NATIVE, Pool, Task, call_handler, cpu_with, guarded, needs_native, run_python
 
 import jconv
-from jconv._src.backends.native.runtime import host, library, xla_ffi
+from jconv._src.backends.native.runtime import handler, host, library, xla_ffi
 from jconv._src.core.geometry import Geometry
 from jconv._src.core.target import Target
 from jconv._src.options import Options
@@ -65,15 +65,22 @@ def test_the_view_of_xlas_structs_matches_its_header():
     ]:
         assert header.word(("CallFrame", name), (struct, name)) == items
         assert count in (None, header.word(("CallFrame", name), (struct, "size")))
+        place = header.word(("CallFrame", name))
+        assert xla_ffi.INNER_BYTES[place] == header.layout(f"XLA_FFI_{struct}")[1]
     for service in xla_ffi.Api:
         assert header.word(("Api", service.name)) == service
         assert (
             header.layout(f"XLA_FFI_{service.name}_Args")[1] == xla_ffi.REQUEST_BYTES[service.name]
         )
     assert list(header.layout("XLA_FFI_ThreadPool_Schedule_Args")[0])[2:] == ["ctx", "task", "data"]
+    assert list(header.layout("XLA_FFI_ThreadPool_NumThreads_Args")[0])[2:] == [
+        "ctx",
+        "num_threads",
+    ]
     assert list(header.layout("XLA_FFI_Error_Create_Args")[0])[2:] == ["message", "errc"]
     base = "Extension_Base" if header.body("XLA_FFI_Extension_Base") else "InternalExtension"
     for expected, *path in [
+        (xla_ffi.API_VERSION, ("Api", "api_version"), ("Api_Version", "major_version")),
         (xla_ffi.BUFFER_DATA, ("Buffer", "data")),
         (xla_ffi.ARRAY_SIZE, ("Array", "size")),
         (xla_ffi.ARRAY_DATA, ("Array", "data")),
@@ -93,6 +100,7 @@ def test_the_view_of_xlas_structs_matches_its_header():
     [
         (xla_ffi, "version", lambda: (1, 0), "does not know version (1, 0) of XLA's C interface"),
         (host.platform, "system", lambda: "Darwin", "tested only on Linux"),
+        (handler._is_strange, "value", 1, "the structs of XLA's C interface have other sizes"),
         (host, "find_spec", lambda _: None, "llvmlite is not installed"),
     ],
 )
@@ -100,11 +108,34 @@ def test_elsewhere_xla_runs_and_explain_says_why(monkeypatch, module, name, valu
     assert jconv.explain(jconv.conv, X, W)[0].backend == "native"
     monkeypatch.setattr(module, name, value)
     monkeypatch.setattr(host, "describe", host.describe.__wrapped__)
-    for algorithm in (None, "winograd"):
-        (record,) = jconv.explain(jconv.conv, X, W, algorithm=algorithm)
-        assert record.backend == "xla" and reason in record.reason
+    with pytest.warns(UserWarning, match=re.escape(reason)) as said:
+        records = [jconv.explain(jconv.conv, X, W, algorithm=n)[0] for n in (None, "winograd")]
+    assert len(said) == 1
+    assert all(record.backend == "xla" and reason in record.reason for record in records)
     with pytest.raises(ValueError, match=re.escape(reason)):
         jconv.explain(jconv.conv, X, W, algorithm="blocked")
+
+
+def test_a_later_minor_version_of_xlas_interface_will_do():
+    code = """
+        import pathlib, jax, numpy as np
+        read = pathlib.Path.read_text
+        pathlib.Path.read_text = lambda *a, **k: read(*a, **k).replace("API_MINOR ", "API_MINOR 9")
+        import jconv
+        arrays = np.ones((1, 2, 3), "f"), np.ones((1, 2, 3), "f")
+        version = jconv._src.backends.native.runtime.xla_ffi.version()
+        print(version[1] > 90, jconv.explain(jconv.conv, *arrays)[0].backend, jconv.conv(*arrays))
+    """
+    assert run_python(code) == "True native [[[6.]]]"
+
+
+def test_a_frame_with_structs_of_other_sizes_is_refused(rng):
+    task = Task(layer(rng, (1, 2, 9), (2, 2, 3)), "conv")
+    program = task.plan("planar", cpu_with(8)).recipe.program()
+    results = np.empty_like(task.case.y), np.empty(program.scratch_bytes, np.uint8)
+    sizes = xla_ffi.INNER_BYTES | {5: 48}
+    error = call_handler(program.link(), results, (task.case.x, task.case.w), Pool(), sizes)
+    assert "other sizes than this jconv knows" in error
 
 
 def test_native_false_keeps_to_xla():
@@ -151,7 +182,7 @@ def test_a_saved_executable_runs_in_another_process(tmp_path):
     save = """
         import jconv
         from jax.experimental.serialize_executable import serialize
-        from jconv._src.backends.native.runtime import host, library
+        from jconv._src.backends.native.runtime import handler, host, library
         exec(sys.argv[2])
         pickle.dump(serialize(jax.jit(step).lower(x, w).compile()), open(sys.argv[1], "wb"))
     """

@@ -71,6 +71,37 @@ def test_large_layers_keep_64_workers_busy_with_the_same_algorithm(rng, shapes, 
     assert many.recipe.program().workers == 64
 
 
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_call_takes_no_more_workers_than_the_pool_has(rng, size):
+    task, pool = Task(layer(rng, **LAYERS["winograd"]), "conv"), Pool(size=size)
+    recipe = task.plan("winograd", cpu_with(8, threads=128)).recipe
+    result = task.run(recipe, pool=pool, program=replace(recipe.program(), workers=128))
+    assert_close(result, task.expected())
+    assert len(pool.threads) == size - 1
+
+
+@pytest.mark.parametrize(("quota", "threads"), [("max 100000", 128), ("150000 100000", 2)])
+def test_a_containers_quota_limits_the_threads(monkeypatch, tmp_path, quota, threads):
+    monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: range(128))
+    monkeypatch.setattr(host, "CPU_QUOTA", tmp_path / "cpu.max")
+    host.CPU_QUOTA.write_text(quota)
+    assert host.describe.__wrapped__().threads == threads
+
+
+@pytest.mark.parametrize("size", ["1", "5"])
+def test_work_is_cut_for_xlas_pool(size):
+    code = """
+        import jax, jconv, numpy as np
+        from jconv._src.backends.native.runtime import host, startup
+        host.describe = lambda: host.Cpu(32, 16, 1 << 19, 128)
+        x = np.ones((8, 64, 56, 56), "f")
+        with jax.transfer_guard("disallow"):
+            workers = startup.native_cpu(is_lowering=True).threads
+        print(workers, jconv.conv(x, x[..., :3, :3]).min())
+    """
+    assert run_python(code, PJRT_NPROC=size) == f"{size} 576.0"
+
+
 def test_a_small_layer_wakes_no_thread(rng):
     task, pool = Task(layer(rng, (1, 4, 8, 8), (4, 4, 3, 3)), "conv"), Pool()
     assert_close(
@@ -80,7 +111,7 @@ def test_a_small_layer_wakes_no_thread(rng):
 
 
 @pytest.mark.parametrize("op", ["conv", "weight_grad"])
-@pytest.mark.parametrize("behaviour", ["busy", "absent"])
+@pytest.mark.parametrize("behaviour", ["busy", "refusing", "absent"])
 def test_a_busy_or_absent_pool_cannot_hang_a_call(rng, behaviour, op):
     task, pool = Task(layer(rng, **LAYERS["winograd"]), op), Pool(behaviour)
     recipe = task.plan("winograd", cpu_with(8)).recipe
@@ -89,7 +120,7 @@ def test_a_busy_or_absent_pool_cannot_hang_a_call(rng, behaviour, op):
     assert (len(pool.threads), pool.open_errors) == (3 if behaviour == "busy" else 0, 0)
 
 
-@pytest.mark.parametrize("behaviour", ["busy", "absent"])
+@pytest.mark.parametrize("behaviour", ["busy", "refusing", "absent"])
 def test_calls_leak_no_memory(rng, behaviour):
     class Heap(ctypes.Structure):
         _fields_ = [(name, ctypes.c_size_t) for name in "a b c d e f g used free h".split()]  # noqa: SIM905
@@ -128,7 +159,7 @@ def test_eight_threads_make_their_first_calls_at_once():
     assert run_python(code) == "True"
 
 
-def test_more_workers_than_cores_in_xlas_own_pool(rng, monkeypatch):
+def test_one_worker_and_xlas_own_pool_treat_denormals_alike(rng, monkeypatch):
     """Its threads flush denormals to zero, and so must the caller's."""
     case = layer(rng, **LAYERS["blocked"])
     case.x[:, :, ::2] *= 1e-39

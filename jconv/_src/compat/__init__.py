@@ -6,37 +6,40 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array, lax
-from jax._src import array as _array
-from jax._src.core import valid_jaxtype
-from jax.experimental.layout import Layout, with_layout_constraint
-from jax.extend import core
+
+from jconv._src.compat.private import LAYOUTS, OPTIONAL, PRIMITIVES
 
 # Before, XLA's CPU back end fuses across optimization barriers.
 BARRIERS_STOP_FUSION = jax.__version_info__ >= (0, 11)
 # Before, it vectorizes a short convolution inside a loop at any rank, and not only in 1-D.
 VECTORIZES_ANY_STENCIL = jax.__version_info__ < (0, 11)
 
-ARRAY = _array.ArrayImpl  # The class of a concrete array.
-is_jax_type = valid_jaxtype
+ARRAY = OPTIONAL.get("ArrayImpl", None)  # The class of a concrete array.
+_TRACER = OPTIONAL.get("Tracer", ())
+_INCONCLUSIVE = OPTIONAL.get("InconclusiveDimensionOperation", Exception)
+is_jax_type = OPTIONAL.get("valid_jaxtype", lambda array: array.dtype.kind in "biufcV")
+# Of sizes that may be symbolic.
+larger, smaller = OPTIONAL.get("max_dim", max), OPTIONAL.get("min_dim", min)
+
+
+def why_no_primitives() -> str | None:
+    return PRIMITIVES.lack
 
 
 def is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
+    return isinstance(value, _TRACER)
 
 
 def surely(condition: Callable[[], Any]) -> bool:
     """False too if it depends on a size that `jax.export` leaves open."""
     try:
         return bool(condition())
-    except core.InconclusiveDimensionOperation:
+    except _INCONCLUSIVE:
         return False
 
 
 def is_symbolic(*sizes: Any) -> bool:
     return any(map(jax.export.is_symbolic_dim, sizes))
-
-
-larger, smaller = jax.core.max_dim, jax.core.min_dim  # Of sizes that may be symbolic.
 
 
 def default_matmul_precision() -> Any:
@@ -54,7 +57,9 @@ def after_each_compilation(function: Callable[[], None]) -> None:
 
 
 def pin_row_major(array: Array) -> Array:
-    return with_layout_constraint(array, Layout(tuple(range(array.ndim))))
+    if LAYOUTS.missing:
+        return array
+    return LAYOUTS.with_layout_constraint(array, LAYOUTS.Layout(tuple(range(array.ndim))))
 
 
 def vary_alike(arrays: Sequence[Array]) -> list[Array]:

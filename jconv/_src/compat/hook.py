@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src.interpreters import mlir
 
 from jconv._src.compat import jaxprs, marks
 from jconv._src.compat.jaxprs import Jaxpr
 from jconv._src.compat.primitives import Lowering, lowering_in
+from jconv._src.compat.private import COMPILER, PRIMITIVES
 
 NAME = "lower_jaxpr_to_module"
 _PARAMETERS = {"jaxpr", "platforms", "axis_context", "lowering_parameters"}
@@ -20,14 +20,16 @@ Compiler = Callable[[Jaxpr, Sequence[Lowering]], Jaxpr]
 
 
 def is_installed() -> bool:
-    return hasattr(getattr(mlir, NAME, None), "jconv_compiler")
+    return hasattr(getattr(COMPILER.get("mlir", None), NAME, None), "jconv_compiler")
 
 
 def install(compiler: Compiler) -> bool:
-    """False if this JAX has no such function, or one that takes other arguments."""
+    """False if this JAX lacks a name, or if the function takes other arguments."""
     if is_installed():
         return True
-    original: Any = getattr(mlir, NAME, None)
+    if COMPILER.missing or PRIMITIVES.missing:
+        return False
+    original: Any = getattr(COMPILER.mlir, NAME, None)
     if not callable(original) or not set(inspect.signature(original).parameters) >= _PARAMETERS:
         return False
     signature = inspect.signature(original)
@@ -38,7 +40,7 @@ def install(compiler: Compiler) -> bool:
         given = bound.arguments
         jaxpr, exporting = given["jaxpr"], given["lowering_parameters"].for_export
         with marks.unmarked():
-            with jax.core.eval_context():
+            with COMPILER.eval_context():
                 axes = _with_mesh(given)
                 lowerings = [lowering_in(name, axes, exporting) for name in given["platforms"]]
                 if (compiled := compiler(jaxpr, lowerings)) is not jaxpr:
@@ -47,7 +49,7 @@ def install(compiler: Compiler) -> bool:
             return original(*bound.args, **bound.kwargs)
 
     vars(lower)["jconv_compiler"] = compiler
-    setattr(mlir, NAME, lower)
+    setattr(COMPILER.mlir, NAME, lower)
     return True
 
 

@@ -5,12 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, core
-from jax._src import linear_util as lu
-from jax.extend.core import ClosedJaxpr
-from jax.interpreters import partial_eval
 
 from jconv._src.compat.primitives import wide_enough
+from jconv._src.compat.private import COMPILER
 
 Jaxpr = Any  # Closed or open. From JAX 0.12 on they are one class.
 Equation = Any
@@ -26,15 +23,15 @@ CONTROL_FLOW = {
 
 
 def is_literal(atom: Atom) -> bool:
-    return isinstance(atom, core.Literal)
+    return isinstance(atom, COMPILER.Literal)
 
 
 def variables(atoms: Sequence[Atom]) -> list[Atom]:
-    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+    return [atom for atom in atoms if not isinstance(atom, COMPILER.Literal)]
 
 
 def have_one_type(first: Atom, second: Atom) -> bool:
-    return core.typecompat(first.aval, second.aval)
+    return COMPILER.typecompat(first.aval, second.aval)
 
 
 def opened(jaxpr: Jaxpr) -> Jaxpr:
@@ -42,13 +39,13 @@ def opened(jaxpr: Jaxpr) -> Jaxpr:
 
 
 def inner_jaxprs(equation: Equation) -> Iterator[Jaxpr]:
-    return core.jaxprs_in_params(equation.params)
+    return COMPILER.jaxprs_in_params(equation.params)
 
 
 def live_jaxpr(function: Callable[..., Any], *args: Any) -> Jaxpr:
     """With only the equations that the result needs."""
     jaxpr = jax.make_jaxpr(function)(*args).jaxpr
-    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
+    return COMPILER.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
 
 
 def all_equations(jaxpr: Jaxpr) -> Iterator[Equation]:
@@ -61,9 +58,9 @@ def all_equations(jaxpr: Jaxpr) -> Iterator[Equation]:
 def evaluate(
     equations: Sequence[Equation], known: dict[Atom, Any], results: Sequence[Atom]
 ) -> list[Any]:
-    unnamed = lu.DebugInfo("jconv", "jconv", None, None)
-    jaxpr = core.Jaxpr([], list(known), list(results), list(equations), debug_info=unnamed)
-    return core.eval_jaxpr(jaxpr, [], *known.values())
+    unnamed = COMPILER.DebugInfo("jconv", "jconv", None, None)
+    jaxpr = COMPILER.Jaxpr([], list(known), list(results), list(equations), debug_info=unnamed)
+    return COMPILER.eval_jaxpr(jaxpr, [], *known.values())
 
 
 def plain_body(equation: Equation) -> Jaxpr | None:
@@ -90,7 +87,7 @@ def copy_at(equation: Equation, inputs: list[Atom], caller: Equation) -> Equatio
     scope = caller.source_info.name_stack + equation.source_info.name_stack
     return equation.replace(
         invars=inputs,
-        outvars=[core.Var(var.aval) for var in equation.outvars],
+        outvars=[COMPILER.Var(var.aval) for var in equation.outvars],
         source_info=equation.source_info.replace(name_stack=scope),
     )
 
@@ -107,7 +104,7 @@ def trace_at(function: Callable[..., Any], inputs: Sequence[Atom], place: Equati
 def check_types(jaxpr: Jaxpr) -> None:
     if equations := opened(jaxpr).eqns:
         with _context_of(equations[0], [a for e in equations for a in (*e.invars, *e.outvars)]):
-            core.check_jaxpr(opened(jaxpr))
+            COMPILER.check_jaxpr(opened(jaxpr))
 
 
 @contextlib.contextmanager
@@ -117,8 +114,8 @@ def _context_of(equation: Equation, atoms: Sequence[Atom]) -> Iterator[None]:
     with equation.ctx.manager, wide_enough(*types):
         mesh = jax.sharding.get_abstract_mesh()
         with (
-            core.extend_axis_env_nd([(name, mesh.shape[name]) for name in mesh.manual_axes]),
-            config._check_vma(any(aval.manual_axis_type.varying for aval in types)),
+            COMPILER.extend_axis_env_nd([(name, mesh.shape[name]) for name in mesh.manual_axes]),
+            COMPILER._check_vma(any(aval.manual_axis_type.varying for aval in types)),
         ):
             yield
 
@@ -133,9 +130,9 @@ def with_inner_jaxprs(equation: Equation, rewrite: Callable[[Jaxpr], Jaxpr]) -> 
     """The equation itself, if the rewrite returns each of its jaxprs as it is."""
 
     def changed(value: Any) -> Any:
-        if isinstance(value, core.Jaxpr | ClosedJaxpr):
+        if isinstance(value, COMPILER.Jaxpr | COMPILER.ClosedJaxpr):
             return rewrite(value)
-        if isinstance(value, tuple) and any(core.jaxprs_in_params({"": value})):
+        if isinstance(value, tuple) and any(COMPILER.jaxprs_in_params({"": value})):
             items = list(map(changed, value))
             if any(new is not old for new, old in zip(items, value, strict=True)):
                 return getattr(value, "_make", tuple)(items)

@@ -8,11 +8,9 @@ import contextlib
 from functools import cache
 from typing import Any, NamedTuple
 
-from jax._src import core
-from jax.experimental.xla_metadata import set_xla_metadata
-
 from jconv._src.compat import jaxprs
 from jconv._src.compat.jaxprs import Equation, Jaxpr
+from jconv._src.compat.private import COMPILER
 
 _OPTIONS, _ACCELERATED = "jconv_options", "jconv_accelerated"
 
@@ -25,13 +23,13 @@ class Marks(NamedTuple):
 def marked(marks: Marks) -> contextlib.AbstractContextManager[Any]:
     """Inside an accelerated block, every block is accelerated."""
     metadata = {_OPTIONS: marks.options} | ({_ACCELERATED: True} if marks.is_accelerated else {})
-    return set_xla_metadata(**metadata)
+    return COMPILER.set_xla_metadata(**metadata)
 
 
 def unmarked() -> contextlib.AbstractContextManager[Any]:
     if _OPTIONS not in (_current_context().xla_metadata or ()):
         return contextlib.nullcontext()
-    return set_xla_metadata(**dict.fromkeys((_OPTIONS, _ACCELERATED)))
+    return COMPILER.set_xla_metadata(**dict.fromkeys((_OPTIONS, _ACCELERATED)))
 
 
 def marks_of(equation: Equation, outer: Marks) -> Marks:
@@ -47,7 +45,7 @@ def is_annotated(equation: Equation) -> bool:
 
 
 def _current_context() -> Any:
-    return core.new_jaxpr_eqn([], [], None, {}, core.no_effects).ctx  # type: ignore[arg-type]
+    return COMPILER.new_jaxpr_eqn([], [], None, {}, COMPILER.no_effects).ctx
 
 
 def without_marks(jaxpr: Jaxpr) -> Jaxpr:

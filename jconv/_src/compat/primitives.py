@@ -2,21 +2,20 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 from jax import Array
-from jax._src import checkify, dispatch
-from jax.experimental import jet
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+
+from jconv._src.compat.private import CHECKIFY, JET, PRIMITIVES, partitioning
 
 # The lowering platforms that have rules of their own, and the names that jconv knows them by.
 _PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu", None: "other"}
 
-Primitive = core.Primitive
-_jet_rules: dict[Any, Any] = jet.jet_rules
+Primitive = Any
+_jet_rules: dict[Any, Any] = {} if JET.missing else JET.jet_rules
 
 
 class Lowering(NamedTuple):
@@ -38,6 +37,27 @@ class Lowering(NamedTuple):
         return self._replace(one_device=False, partitioned=False, knows_shards=is_whole)
 
 
+@dataclass
+class _Inlined:
+    """Stands in for a primitive where JAX lets none be defined. JAX transforms its body."""
+
+    body: Callable[..., Any]
+    jvp: Callable[..., Any] | None = None  # As in `define_as`.
+
+    def bind(self, *arrays: Array, call: Any) -> Any:
+        platform = "cuda" if jax.default_backend() == "gpu" else jax.default_backend()
+        run = partial(self.body, Lowering(_PLATFORMS.get(platform, "other"), False), call)
+        if (jvp := self.jvp) is None:
+            return run(*arrays)
+        with_rule = jax.custom_jvp(lambda *arrays: run(*arrays))
+        with_rule.defjvp(
+            lambda primals, tangents: jvp(
+                call, primals, [None if t.dtype == jax.dtypes.float0 else t for t in tangents]
+            )
+        )
+        return with_rule(*arrays)
+
+
 def define_lowered(
     name: str,
     result_type: Callable[..., Any],
@@ -45,7 +65,9 @@ def define_lowered(
     multiple_results: bool = False,
 ) -> Primitive:
     """A primitive with one parameter, `call`, that lowers to `body(lowering, call, *arrays)`."""
-    primitive = core.Primitive(name)
+    if PRIMITIVES.missing:
+        return _Inlined(body)
+    primitive = PRIMITIVES.Primitive(name)
     primitive.multiple_results = multiple_results
 
     def lower(platform: str | None, context: Any, *operands: Any, call: Any) -> Any:
@@ -57,14 +79,14 @@ def define_lowered(
             avals_in=[aval.update(manual_axis_type=invariant) for aval in context.avals_in]
         )
         with wide_enough(*context.avals_in, *context.avals_out):
-            rule = mlir.lower_fun(partial(body, lowering, call), multiple_results)
+            rule = PRIMITIVES.lower_fun(partial(body, lowering, call), multiple_results)
             return rule(context, *operands)
 
-    dispatch.prim_requires_devices_during_lowering.add(primitive)  # For custom_partitioning.
-    primitive.def_impl(partial(dispatch.apply_primitive, primitive))
+    PRIMITIVES.prim_requires_devices_during_lowering.add(primitive)  # For custom_partitioning.
+    primitive.def_impl(partial(PRIMITIVES.apply_primitive, primitive))
     primitive.def_abstract_eval(result_type)
     for platform in _PLATFORMS:
-        mlir.register_lowering(primitive, partial(lower, platform), platform=platform)
+        PRIMITIVES.register_lowering(primitive, partial(lower, platform), platform=platform)
     return primitive
 
 
@@ -76,8 +98,11 @@ def define_primitive(
 ) -> Primitive:
     """The same, for a primitive that JAX's transformations and tools get to see."""
     primitive = define_lowered(name, result_type, body)
-    batching.primitive_batchers[primitive] = _keeping_64_bits(batched)
-    checkify.error_checks[primitive] = partial(checkify.nan_error_check, primitive)
+    if PRIMITIVES.missing:
+        return primitive
+    PRIMITIVES.primitive_batchers[primitive] = _keeping_64_bits(batched)
+    if not CHECKIFY.missing:
+        CHECKIFY.error_checks[primitive] = partial(CHECKIFY.nan_error_check, primitive)
     return primitive
 
 
@@ -104,6 +129,7 @@ def lowering_in(platform: str | None, axes: Any, exporting: bool) -> Lowering:
     mesh_axes = axes.mesh.axis_names if hasattr(axes, "mesh") else ()
     partitioned = devices is not None and devices > 1
     has_mesh = partitioned and axes.device_assignment and axes.abstract_mesh is not None
+    has_mesh = has_mesh and not partitioning().missing
     return Lowering(
         _PLATFORMS.get(platform, "other"),
         one_device=devices == 1,
@@ -123,34 +149,43 @@ def define_linear(
 
     `adjoint` is the same function with a VJP.
     """
+    if PRIMITIVES.missing:
+        return
 
     def tangent(index: int, tangent: Array, *arrays: Array, call: Any) -> Array:
         return bind(call, *arrays[:index], tangent, *arrays[index + 1 :])
 
     def transpose(cotangent: Any, *arrays: Any, call: Any) -> list[Array | None]:
-        (index,) = [i for i, array in enumerate(arrays) if ad.is_undefined_primal(array)]
+        (index,) = [i for i, array in enumerate(arrays) if PRIMITIVES.is_undefined_primal(array)]
 
         def of_one(operand: Array) -> Array:
             return adjoint(call, *arrays[:index], operand, *arrays[index + 1 :])
 
         # The forward result is unused, and the jit around every public op drops it.
-        _, pullback = jax.vjp(of_one, ad.instantiate_zeros(ad.Zero(arrays[index].aval)))
-        (gradient,) = pullback(ad.instantiate_zeros(cotangent))
+        _, pullback = jax.vjp(
+            of_one, PRIMITIVES.instantiate_zeros(PRIMITIVES.Zero(arrays[index].aval))
+        )
+        (gradient,) = pullback(PRIMITIVES.instantiate_zeros(cotangent))
         return [gradient if i == index else None for i in range(len(arrays))]
 
     def taylor(arrays: Any, series: Any, *, call: Any) -> Any:
         if sum(linear) == 2:
-            return jet._bilinear_taylor_rule(primitive, arrays, series, call=call)
+            return JET._bilinear_taylor_rule(primitive, arrays, series, call=call)
         return bind(call, *arrays), [bind(call, term, *arrays[1:]) for term in series[0]]
 
     _jet_rules[primitive] = taylor
-    ad.defjvp(primitive, *(partial(tangent, i) if flag else None for i, flag in enumerate(linear)))
-    ad.primitive_transposes[primitive] = _keeping_64_bits(transpose)
+    PRIMITIVES.defjvp(
+        primitive, *(partial(tangent, i) if flag else None for i, flag in enumerate(linear))
+    )
+    PRIMITIVES.primitive_transposes[primitive] = _keeping_64_bits(transpose)
 
 
 def define_tangent(primitive: Primitive, tangent: Callable[..., Array]) -> None:
     """`tangent(call, the operand's tangent, the operand)`, for a primitive of one operand."""
-    ad.defjvp(primitive, lambda *arrays, call: tangent(call, *arrays))
+    if PRIMITIVES.missing:
+        primitive.jvp = lambda call, x, dx: (primitive.bind(*x, call=call), tangent(call, *dx, *x))
+        return
+    PRIMITIVES.defjvp(primitive, lambda *arrays, call: tangent(call, *arrays))
     _jet_rules[primitive] = lambda arrays, series, call: (
         primitive.bind(*arrays, call=call),
         [tangent(call, term, *arrays) for term in series[0]],
@@ -162,21 +197,26 @@ def define_as(primitive: Primitive, jvp: Callable[..., Any], plain: Callable[...
 
     `jvp(call, arrays, tangents)` gets None for a tangent that is zero.
     """
+    if PRIMITIVES.missing:
+        primitive.jvp = jvp
+        return
 
     def forward(arrays: Any, tangents: Any, *, call: Any) -> Any:
-        return jvp(call, arrays, [None if type(t) is ad.Zero else t for t in tangents])
+        return jvp(call, arrays, [None if type(t) is PRIMITIVES.Zero else t for t in tangents])
 
     def transpose(cotangent: Any, *arrays: Any, call: Any) -> list[Array | None]:
-        unknown = {i: a.aval for i, a in enumerate(arrays) if ad.is_undefined_primal(a)}
+        unknown = {i: a.aval for i, a in enumerate(arrays) if PRIMITIVES.is_undefined_primal(a)}
 
         def linear(operands: dict[int, Array]) -> Array:
             return plain(call, *(operands.get(i, array) for i, array in enumerate(arrays)))
 
-        (gradients,) = jax.linear_transpose(linear, unknown)(ad.instantiate_zeros(cotangent))
+        (gradients,) = jax.linear_transpose(linear, unknown)(
+            PRIMITIVES.instantiate_zeros(cotangent)
+        )
         return [gradients.get(i) for i in range(len(arrays))]
 
-    ad.primitive_jvps[primitive] = _keeping_64_bits(forward)
-    _jet_rules[primitive] = lambda arrays, series, call: jet.jet(
+    PRIMITIVES.primitive_jvps[primitive] = _keeping_64_bits(forward)
+    _jet_rules[primitive] = lambda arrays, series, call: JET.jet(
         partial(plain, call), arrays, series, factorial_scaled=False
     )
-    ad.primitive_transposes[primitive] = _keeping_64_bits(transpose)
+    PRIMITIVES.primitive_transposes[primitive] = _keeping_64_bits(transpose)

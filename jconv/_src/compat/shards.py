@@ -10,6 +10,8 @@ import jax
 from jax import Array, lax
 from jax.sharding import NamedSharding
 
+from jconv._src.compat.private import partitioning
+
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 Factors = Mapping[int, str]  # For an array: the name of the factor that leads each of some axes.
 
@@ -25,8 +27,7 @@ def on_shards(
 
     `factors` are the arrays' and then the result's. One that the result lacks is summed over.
     """
-    from jax.experimental import custom_partitioning as sharded  # Slow to import.
-
+    sharded = partitioning()
     shapes = [*(array.shape for array in arrays), result_shape]
     summed = tuple(name for name in sizes if name not in factors[-1].values())
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from jax._src import core
+from jconv._src.compat.private import OPTIONAL
 
 _TRACING_PACKAGES = ("jax", "jaxlib", "jconv")
 _LOOPS = {"scan", "fori_loop", "while_body", "while_cond"}
@@ -13,7 +13,7 @@ _LOOPS = {"scan", "fori_loop", "while_body", "while_cond"}
 
 def _purposes() -> list[str]:
     """Of each jaxpr that is being built, such as "jit" or "scan"."""
-    trace, found = getattr(getattr(core, "trace_ctx", None), "trace", None), []
+    trace, found = getattr(OPTIONAL.get("trace_ctx", None), "trace", None), []
     while trace is not None:
         if hasattr(trace, "frame"):
             found.append(trace.frame.debug_info.traced_for)

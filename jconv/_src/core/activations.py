@@ -13,7 +13,7 @@ from jconv._src.errors import BadTypeError, BadValueError
 
 def _number(owner: str, name: str, value: float) -> float:
     try:
-        return float(value)
+        return float(value) + 0.0  # -0.0 has the same key in a cache.
     except (TypeError, ValueError):
         raise BadTypeError(
             f"jconv.{owner}: {name} must be a plain number, not {value!r}. For a traced or learned "
@@ -45,7 +45,9 @@ class Clip:
 
     def __call__(self, y: Array) -> Array:
         # The gradient at a bound is 1, as in torch.clamp; jnp.clip's would be 1/2.
-        return jnp.where(y < self.low, self.low, jnp.where(y > self.high, self.high, y))
+        y = jnp.where(y < self.low, self.low, jnp.where(y > self.high, self.high, y))
+        is_real = jnp.issubdtype(y.dtype, jnp.floating)
+        return jnp.where(y == 0, jnp.abs(y), y) if self.low == 0 and is_real else y  # Not -0.0.
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,11 @@ class LeakyRelu:
 def maximum(a: Array, b: Array) -> Array:
     """A NaN wins. XLA's own maximum drops it where that is part of a reduction on a CPU."""
     return lax.select(lax.bitwise_or(lax.ge(a, b), lax.ne(a, a)), a, b)
+
+
+def greater(a: Array, b: Array) -> Array:
+    """As `lax.max`, for which 0.0 is greater than -0.0."""
+    return lax.select(lax.eq(a, b), lax.max(a, b), maximum(a, b))
 
 
 def relu(y: Array) -> Array:

@@ -1,6 +1,6 @@
 """Elementwise work and the sums that follow it, as data that XLA and a kernel can both run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jconv._src.core.activations import NAMED, Clip, LeakyRelu, maximum
+from jconv._src.core.activations import NAMED, Clip, LeakyRelu, greater
 from jconv._src.core.geometry import Ints
 
 T = TypeVar("T")
@@ -16,14 +16,15 @@ T = TypeVar("T")
 _IN_LAX = "add sub mul div neg abs gt ge lt le eq select_n tanh logistic erf erfc"
 OPERATIONS: dict[str, Callable[..., Array]] = {name: getattr(lax, name) for name in _IN_LAX.split()}
 OPERATIONS |= {"and": lax.bitwise_and, "or": lax.bitwise_or}
-OPERATIONS |= {"max": maximum, "min": lambda a, b: -maximum(-a, -b)}
-CONSTANT, OPERAND = "constant", "operand"
+OPERATIONS |= {"max": greater, "min": lambda a, b: -greater(-a, -b)}
+CONSTANT, OPERAND, NUMBER = "constant", "operand", "number"
 
 
 class Term(NamedTuple):
     """Makes one value from earlier ones. Value 0 is the formula's input, and term n is value n + 1.
 
-    Its `op` is an activation, one of OPERATIONS, a CONSTANT, or a read of the next OPERAND.
+    Its `op` is an activation, one of OPERATIONS, a CONSTANT, or a read of the next OPERAND. In
+    a kernel it may also be a read of the next NUMBER.
     """
 
     op: str | Clip | LeakyRelu
@@ -67,14 +68,17 @@ class Formula:
         operands: Sequence[T],
         constant: Callable[[float], T],
         operate: Callable[..., T],
+        numbers: Iterable[T] = (),
     ) -> list[T]:
         """The value of each result before its sum, on values of any kind."""
-        values, unread = [first], iter(operands)
+        values, unread = [first], {OPERAND: iter(operands), NUMBER: iter(numbers)}
         for op, inputs, digits in self.terms:
             if inputs:
                 values.append(operate(op, *(values[number] for number in inputs)))
+            elif op == CONSTANT:
+                values.append(constant(float.fromhex(digits)))
             else:
-                values.append(constant(float.fromhex(digits)) if op == CONSTANT else next(unread))
+                values.append(next(unread[str(op)]))
         return [values[result.value] for result in self.results]
 
     def evaluate(self, first: Array, *arrays: Array) -> list[Array]:

@@ -15,6 +15,7 @@ Reduction = Literal["max", "lax_max", "sum", "mean"]
 # "pool" makes the windows from the image, and "pick" their tangent from the image's. "spread" makes
 # the image's cotangent from the windows'. The last two of a maximum also take the image.
 PoolOp = Literal["pool", "pick", "spread"]
+CELLS_PER_BLOCK = 32  # A float32 sum of no more is within 2e-6 of the sum of their magnitudes.
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,15 @@ class Pooling:
         """The most that a window visits."""
         skips_padding = self.reduction != "lax_max"
         return prod(smaller(n.kernel, n.size) if skips_padding else n.kernel for n in self.spans)
+
+    @property
+    def is_long_sum(self) -> bool:
+        return not self.is_max and (is_symbolic(self.taps) or self.taps > CELLS_PER_BLOCK)
+
+    @property
+    def overlap(self) -> int:
+        """The most windows that hold one cell."""
+        return prod(min(n.count, ceil_div(n.kernel * n.shares, n.stride)) for n in self.spans)
 
     def shape(self, like: Ints, *, of_image: bool) -> Ints:
         sizes = (span.size if of_image else span.count for span in self.spans)

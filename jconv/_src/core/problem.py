@@ -20,6 +20,8 @@ from jconv._src.core.layouts import permuted_shape
 Op = Literal["conv", "data_grad", "weight_grad"]
 Precision = tuple[lax.Precision, lax.Precision] | None
 
+PRODUCTS_PER_BLOCK = 512  # A float32 sum of so many like terms drifts by less than 1e-5.
+
 # The two operands and the result of each op.
 ARRAYS: dict[Op, str] = {"conv": "xwy", "data_grad": "ywx", "weight_grad": "xyw"}
 

@@ -18,7 +18,8 @@ class Target:
     platform: str = "other"  # Or "cpu" or "gpu".
     one_device: bool = False
     exporting: bool = False
-    native: Cpu | str = "the platform is not known yet"  # Or why native kernels cannot run.
+    # Or why native kernels cannot run. None until it is known that the options allow them.
+    native: Cpu | str | None = "the platform is not known yet"
     partitioned: bool = False  # XLA has yet to share the arrays out among several devices.
     cost_to_beat: float = inf  # An algorithm that surely cannot may decline, to save planning.
 

@@ -1,6 +1,7 @@
 """The dtypes of a convolution, and the bias and activation that follow its sums."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -32,7 +33,11 @@ class Finishing:
 
     def sums(self, layer: Layer, g: Geometry, x: Array, w: Array) -> Array:
         """The layer's sums, unrounded."""
-        return layer.forward(g, *self._multiplied(x, w), self.sum_dtype)
+        return self._marked(layer).forward(g, *self._multiplied(x, w), self.sum_dtype)
+
+    def _marked(self, layer: Layer) -> Layer:
+        is_half = self.dtype == self.operand_dtype != self.sum_dtype
+        return replace(layer, half=self.dtype) if is_half else layer
 
     def _multiplied(self, x: Array, w: Array) -> tuple[Array, Array]:
         return x.astype(self.operand_dtype), w.astype(self.operand_dtype)
@@ -68,7 +73,8 @@ class Finishing:
         waits = self.activation is activate_later
         epilogue = Formula.of(bias_axis, None if waits else self.activation)
         dtype = self.sum_dtype if waits else self.dtype
-        y = restore_batch(layer.fused(g, x, w, dtype, epilogue, *extras, dequantizes=dequantizes))
+        y = self._marked(layer).fused(g, x, w, dtype, epilogue, *extras, dequantizes=dequantizes)
+        y = restore_batch(y)
         return AwaitingActivation(y, None, self.dtype) if waits else y
 
     def finish(

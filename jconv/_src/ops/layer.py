@@ -61,6 +61,7 @@ class Layer:
     algorithm: str | None
     options: Options
     causal: bool
+    half: np.dtype | None = None  # As in ConvCall.
 
     @classmethod
     def read(
@@ -161,6 +162,7 @@ class Layer:
             options=self.options,
             epilogue=epilogue,
             dequantizes=dequantizes,
+            half=None if dequantizes else self.half,
         )
         if self.algorithm is not None:  # A refusal should come now, not when lowering.
             choose(call.problem(op, a, b), unlowered_target(), self.algorithm, self.options)

@@ -2,9 +2,10 @@
 
 from functools import cache
 
-from jconv._src.backends.native.runtime import handler
+from jconv._src.backends.native.runtime import startup
 from jconv._src.backends.xla import direct, fft, lax_conv, matmul
 from jconv._src.core.plan import Algorithm
+from jconv._src.options import current
 
 XLA: list[Algorithm] = [lax_conv, matmul, direct, fft]
 
@@ -21,4 +22,6 @@ def by_name() -> dict[str, Algorithm]:
     return {algorithm.NAME: algorithm for algorithm in XLA + native()}
 
 
-handler.register()
+# An executable from another process must find its handler.
+if current.value.native:
+    startup.start()

@@ -1,17 +1,21 @@
 """The choice of a plan for a problem on a target."""
 
 import itertools
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache, partial
 from math import inf, prod
 
 from jconv._src.backends.native.limits import why_not_native
+from jconv._src.backends.native.runtime.startup import native_cpu
+from jconv._src.backends.splitting import in_shorter_parts
 from jconv._src.backends.xla import costs, fft
 from jconv._src.backends.xla import pooling as xla_pooling
 from jconv._src.core import rates
 from jconv._src.core.plan import Algorithm, Plan
 from jconv._src.core.pooling import PoolProblem
-from jconv._src.core.problem import Problem, nominal
+from jconv._src.core.problem import PRODUCTS_PER_BLOCK, Problem, nominal
 from jconv._src.core.target import Target
 from jconv._src.errors import BadValueError
 from jconv._src.options import Options
@@ -84,8 +88,23 @@ def _xla_wins(cycles: float, native_plan: Plan, options: Options) -> bool:
 
 
 def _permitted(target: Target, options: Options) -> Target:
-    reason = "native=False is set, by jconv.options or JCONV_NATIVE"
-    return target if options.native else replace(target, native=reason)
+    if not options.native:
+        return replace(target, native="native=False is set, by jconv.options or JCONV_NATIVE")
+    if target.native is not None:
+        return target
+    is_lowering = target.platform == "cpu"
+    if isinstance(native := native_cpu(is_lowering), str) and is_lowering:
+        _say_once(native)
+    return replace(target, native=native)
+
+
+@cache
+def _say_once(reason: str) -> None:
+    warnings.warn(
+        f"jconv's native back end cannot run: {reason}. The ops use XLA's own operations, which "
+        "are slower. JCONV_NATIVE=0 silences this.",
+        stacklevel=1,
+    )
 
 
 def _automatic(p: Problem, target: Target, options: Options) -> Plan:
@@ -103,11 +122,23 @@ def _automatic(p: Problem, target: Target, options: Options) -> Plan:
                     plan, reason=best.reason
                 )
         obstacle = "no native kernel's scratch is small enough"
-    for plan in _cheapest_first(XLA, p, target):
-        return replace(plan, reason=f"{obstacle}; {plan.reason}")
-    raise BadValueError(
-        "a GPU runs an integer convolution only with known sizes. Export for a CPU."
-    )
+    plan = _best_of_xla(p, target)
+    if isinstance(plan, str):
+        raise BadValueError(plan)
+    return replace(plan, reason=f"{obstacle}; {plan.reason}")
+
+
+def _best_of_xla(p: Problem, target: Target) -> Plan | str:
+    g = p.geometry
+    taps = g.taps // prod(g.stride) if p.op == "data_grad" else g.taps
+    is_open = g.is_symbolic or p.is_empty
+    # On a CPU, XLA may add up a long kernel's products one by one.
+    is_long = target.platform == "cpu" and p.op != "weight_grad" and taps > PRODUCTS_PER_BLOCK
+    if is_long and not (is_open or p.is_integer):
+        most = g.taps * PRODUCTS_PER_BLOCK // taps
+        return in_shorter_parts(p, most, partial(_best_of_xla, target=target))
+    refusal = "a GPU runs an integer convolution only with known sizes. Export for a CPU."
+    return next(_cheapest_first(XLA, p, target), refusal)
 
 
 def _may_loop(options: Options) -> bool:

@@ -38,6 +38,8 @@ class ConvCall(Call):
     weight_order: str
     epilogue: Any = IDENTITY  # This and the next are as in Problem.
     dequantizes: bool = False
+    # The dtype of a 16-bit layer's operands and result, whatever wider values lie between them.
+    half: np.dtype | None = None
 
     @property
     def forward_op(self) -> Op:
@@ -58,7 +60,7 @@ class ConvCall(Call):
             y_channels=y_channels // g.groups,
             operand_dtypes=(a.dtype, b.dtype),
             dtype=self.product_dtype(a.dtype, b.dtype),
-            out_dtype=self.dtype,
+            out_dtype=np.dtype(self.half if self._stays_in_16_bits else self.dtype),
             precision=self.precision,
             causal=self.causal,
             weight_order=self.weight_order,
@@ -66,12 +68,19 @@ class ConvCall(Call):
             dequantizes=self.dequantizes,
         )
 
+    @property
+    def _stays_in_16_bits(self) -> bool:
+        """A wider result or cotangent would give up a GPU's tensor cores."""
+        return self.half is not None and self.target.platform == "gpu"
+
     def product_dtype(self, first: np.dtype, second: np.dtype) -> np.dtype:
         """The dtype in which to multiply. Operands differ only where one is a cotangent."""
         if isinstance(self.epilogue, Requantization):
             return np.dtype(np.int8)
         if self.dequantizes:
             return accumulation_dtype(first)
+        if self._stays_in_16_bits:
+            return np.dtype(self.half)
         accelerated = self.target.platform != "cpu"
         if accelerated and self.dtype == jnp.bfloat16 and self.dtype in (first, second):
             return self.dtype  # Left in float32, the cotangent would not use the bfloat16 units.

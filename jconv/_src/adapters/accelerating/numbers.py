@@ -16,6 +16,7 @@ import numpy as np
 from jconv._src.adapters.accelerating.leaves import Packed
 from jconv._src.compat import jaxprs, traces
 from jconv._src.compat.jaxprs import Atom, Equation, Jaxpr
+from jconv._src.compat.private import MissingNameError
 
 VALUES_AS_CONSTANTS = 2  # A number that takes more keeps changing.
 _SAME_NAMES = ("add", "sub", "mul", "neg", "abs", "pow", "lt", "le", "gt", "ge", "eq", "ne")
@@ -90,7 +91,7 @@ class Numbers:
         """What `run` returns for any values of the numbers, from the `given` tracers."""
         try:
             fixed = _Trace(run, numbers, ())
-        except OverflowError:  # It returns an int that no array could hold.
+        except (OverflowError, MissingNameError):  # The first: no array could hold its result.
             self._refused |= set(numbers)
             raise RetraceError from None
         if (moving := fixed.with_data(tuple(numbers))) is None:

@@ -9,6 +9,7 @@ from math import prod
 import numpy as np
 
 from jconv._src.backends.native.codegen.ir import dot
+from jconv._src.backends.native.codegen.long_sums import SumBlocks
 from jconv._src.backends.native.codegen.routine import Routine
 from jconv._src.backends.native.codegen.vectors import Simd
 from jconv._src.backends.native.entry import native_plan
@@ -112,12 +113,18 @@ class Blocked(Form):
     def panels(self, layouts: Layouts) -> Panels:
         return Panels(self.panel(layouts.tile), layouts.panel_stride, layouts.target_panel_stride)
 
+    def direct_product(self, layouts: Layouts) -> Product:
+        tile = layouts.tile
+        terms = (
+            prod(tile[BATCH:SUMMED]) if self.is_gradient else tile[SUMMED] * self.view.longest_phase
+        )
+        return Product(self.simd, self.block, layouts.finish, SumBlocks.of(terms, self.simd))
+
     def kernel(self, layouts: Layouts) -> Routine:
-        product = Product(self.simd, self.block, layouts.finish)
         shared = (
             self.simd,
             layouts.finish.dtype,
-            product,
+            self.direct_product(layouts),
             layouts.walk(self.view),
             self.panels(layouts),
         )

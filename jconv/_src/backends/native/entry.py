@@ -2,23 +2,25 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import inf
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
+from jconv._src.backends.native.codegen.spelling import spelled
 from jconv._src.backends.native.codegen.vectors import Simd
 from jconv._src.backends.native.integer_operands import channels_per_lane, integer_operands
 from jconv._src.backends.native.limits import why_not_native
-from jconv._src.backends.native.peeling import Peeled, peeled
 from jconv._src.backends.native.pipeline.forward import ForwardSchedule
 from jconv._src.backends.native.pipeline.gradient import GradientSchedule
 from jconv._src.backends.native.pipeline.products import ProductSchedule
 from jconv._src.backends.native.runtime.program import Program
 from jconv._src.backends.native.steps.product import SUMMED, Form
 from jconv._src.backends.native.steps.view import View
+from jconv._src.backends.splitting import in_shorter_parts, with_one_axis_fewer
 from jconv._src.core import rates
 from jconv._src.core.formula import Formula
 from jconv._src.core.plan import Plan, Zeros
@@ -26,6 +28,7 @@ from jconv._src.core.problem import Problem
 from jconv._src.core.target import Cpu, Target
 
 Forms = Callable[[View, Simd, Cpu], Iterable[Form]]
+MAX_TAPS = 1 << 13  # A program holds tables of them, which take time to make.
 _A_BIAS = Formula.of(bias_axis=1)
 
 
@@ -35,10 +38,17 @@ class Native:
     problem: Problem  # With its own epilogue, which the schedule's lacks.
 
     def program(self) -> Program:
-        form, view = self.schedule.form, self.schedule.view
-        if view.problem != self.problem:
-            form = replace(form, view=replace(view, problem=self.problem))
-        return type(self.schedule)(form, self.schedule.tile).for_this_machine().program()
+        p, form = self.problem, self.schedule.form
+        numbers: list[float] = []
+        if isinstance(p.epilogue, Formula):
+            epilogue, numbers = spelled(p.epilogue)
+            p = replace(p, epilogue=epilogue)
+        if form.view.problem != p:
+            form = replace(form, view=replace(form.view, problem=p))
+        program = type(self.schedule)(form, self.schedule.tile).for_this_machine().program()
+        with np.errstate(over="ignore"):
+            bits = np.array(numbers, p.sum_dtype).view(f"i{p.sum_dtype.itemsize}")
+        return replace(program, numbers=tuple(bits.tolist()))
 
     @property
     def needs_symmetric_weights(self) -> bool:
@@ -65,11 +75,11 @@ def native_plan(
         return reason
     if p.is_empty:
         return Plan(name, "xla", Zeros(), cost=0)
+    plan_of = partial(native_plan, name, target=replace(target, cost_to_beat=inf), forms=forms)
     if p.geometry.rank > 3:
-        part = native_plan(name, peeled(p), replace(target, cost_to_beat=inf), forms)
-        if isinstance(part, str):
-            return part
-        return replace(part, recipe=Peeled(part.recipe), cost=part.cost * p.geometry.kernel[0])
+        return with_one_axis_fewer(p, plan_of)
+    if p.geometry.taps > MAX_TAPS and not (p.is_integer or p.dequantizes):
+        return in_shorter_parts(p, MAX_TAPS, plan_of)
     assert isinstance(target.native, Cpu)
     pack = channels_per_lane(p, target.native) if packs and p.is_integer else 1
     # Layers that differ only in what is fused into them share one search.

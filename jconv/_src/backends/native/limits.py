@@ -8,7 +8,7 @@ from jconv._src.core.problem import Problem
 from jconv._src.core.requantization import Requantization
 from jconv._src.core.target import Target
 
-MAX_PHASES, MAX_TAPS = 1 << 12, 1 << 17  # A program holds tables of them.
+MAX_PHASES, MAX_8_BIT_TAPS = 1 << 12, 1 << 17  # A program holds tables of them.
 
 
 def why_not_native(p: Problem, target: Target) -> str | None:
@@ -21,10 +21,8 @@ def why_not_native(p: Problem, target: Target) -> str | None:
                 return f"there is no native kernel for {dtype}"
     if is_symbolic(p.batch) or g.is_symbolic:
         return "a size is symbolic"
-    if g.rank > 3 and (p.is_integer or p.dequantizes):
-        return "there is no 8-bit kernel of over three axes"
-    if g.taps > MAX_TAPS:
-        return f"the kernel has over {MAX_TAPS} taps"
+    if (p.is_integer or p.dequantizes) and (g.rank > 3 or g.taps > MAX_8_BIT_TAPS):
+        return f"there is no 8-bit kernel of over three axes or {MAX_8_BIT_TAPS} taps"
     if p.op == "data_grad" and prod(map(min, g.stride, g.size)) > MAX_PHASES:
         return f"the stride has over {MAX_PHASES} phases"
     return None

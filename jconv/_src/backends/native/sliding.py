@@ -10,6 +10,7 @@ from typing import Self
 
 import numpy as np
 
+from jconv._src.backends.native.codegen.long_sums import SumBlocks
 from jconv._src.backends.native.codegen.routine import Routine
 from jconv._src.backends.native.codegen.vectors import LINE_BYTES, Simd
 from jconv._src.backends.native.kernels.sliding import InPlace, Slide, SlidingGradient, SlidingSum
@@ -154,6 +155,12 @@ class Sliding(Form):
     def cycles_per_example(self) -> float:
         return self.cycles(with_item(self.view.sizes, BATCH, 1))
 
+    def _longest_sum(self, tile: Ints) -> int:
+        if not self.is_gradient:
+            return tile[SUMMED] * self.view.longest_phase
+        blocks = prod(map(ceil_div, tile[BATCH:SUMMED], self.units[BATCH:]))
+        return blocks * ceil_div(self.rows, self.slide.chains(self.longest_piece))
+
     def _piece_rows(self, layouts: Layouts, taps: Sequence[Sequence[Tap]]) -> np.ndarray:
         offsets = [[tap.offset for tap in combination] for combination in itertools.product(*taps)]
         repeated = np.tile(np.array(offsets, np.int64).reshape(-1, 3), (layouts.tile[SUMMED], 1))
@@ -179,6 +186,7 @@ class Sliding(Form):
             slide=self.slide,
             in_place=in_place if self.in_place else None,
             finish=layouts.finish,
+            sum_blocks=SumBlocks.of(self._longest_sum(layouts.tile), self.simd),
             walk=layouts.walk(view),
             sizes=view.source.sizes,
             reach=tuple(tuple(line.offsets[end] for line in view.lines[1:]) for end in (0, -1)),

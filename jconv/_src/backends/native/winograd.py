@@ -15,6 +15,7 @@ import numpy as np
 
 from jconv._src.backends.native.blocked import Blocked
 from jconv._src.backends.native.codegen.ir import dot
+from jconv._src.backends.native.codegen.long_sums import SumBlocks
 from jconv._src.backends.native.codegen.routine import Routine
 from jconv._src.backends.native.codegen.vectors import LINE_BYTES, Simd
 from jconv._src.backends.native.entry import native_plan
@@ -313,6 +314,7 @@ class Winograd(Blocked):
             *((cut.filter.outputs, cut.spacing) for cut in self.cuts), strict=True
         )
         cell_strides = self._spaced(layouts.target_strides)
+        depth = self._patches(tile) if self.is_gradient else self.most_pieces * tile[SUMMED]
         return (WinogradGradient if self.is_gradient else WinogradSum)(
             simd=simd,
             target_dtype=layouts.finish.dtype,
@@ -329,11 +331,13 @@ class Winograd(Blocked):
             to_points=ToPoints(
                 simd, filters, False, self._spaced(staging.strides), source, tile[SUMMED]
             ),
-            product=Product(simd, self.block, Finish(IDENTITY, simd.dtype)),
+            product=Product(
+                simd, self.block, Finish(IDENTITY, simd.dtype), SumBlocks.of(depth, simd)
+            ),
             target_transform=ToPoints(simd, filters, True, cell_strides, target, self.width)
             if self.is_gradient
             else FromPoints(simd, filters, layouts.finish, target, cell_strides, spacing),
-            direct=Product(simd, self.block, layouts.finish),
+            direct=self.direct_product(layouts),
             walk=layouts.walk(self.view),
             panels=self.panels(layouts),
             points=self.points,

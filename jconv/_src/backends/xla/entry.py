@@ -23,13 +23,15 @@ class Formulation:
         if p.op == "weight_grad":
             return permute(self.inner(bare, target, a, b), "OIK", p.weight_order)
         sums = self.inner(bare, target, a, permute(b, p.weight_order, "OIK"))
-        return p.epilogue.evaluate(sums.astype(bare.out_dtype), *arrays[2:])[0]
+        sums = sums.astype(bare.out_dtype)
+        return p.epilogue.evaluate(sums.astype(p.sum_dtype), *arrays[2:])[0] if p.epilogue else sums
 
 
 def as_multiplied(p: Problem, target: Target) -> Problem:
-    """Without the epilogue, for which the sums stay unrounded."""
+    """Without the epilogue, for which the sums stay unrounded, but on a GPU."""
     if p.epilogue:
-        p = replace(p, epilogue=IDENTITY, out_dtype=p.sum_dtype)
+        is_rounded = target.platform == "gpu" and p.out_dtype == p.dtype and not p.is_integer
+        p = replace(p, epilogue=IDENTITY, out_dtype=p.dtype if is_rounded else p.sum_dtype)
     # A CPU multiplies narrow floats in float32 anyway: convert once, not in every window.
     return replace(p, dtype=p.sum_dtype) if target.platform == "cpu" and not p.is_integer else p
 

@@ -1,6 +1,7 @@
 """Pooling by `lax.reduce_window`."""
 
-from functools import partial, reduce
+from collections.abc import Iterator
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jconv._src.backends.xla.arrays import zero_pad
+from jconv._src.backends.xla.arrays import total, zero_pad
 from jconv._src.compat import is_symbolic, larger, smaller
 from jconv._src.core.activations import maximum
 from jconv._src.core.dtypes import accumulation_dtype
@@ -65,11 +66,41 @@ def _reduce(pooling: Pooling, operand: Any, start: Any, combine: Any) -> Any:
 
 
 def _sum(pooling: Pooling, x: Array) -> Array:
-    if all(span.shares == 1 and not is_symbolic(span.stride) for span in pooling.spans):
-        sums = _reduce(pooling, x, np.zeros((), x.dtype), lax.add)
-    else:
-        sums = reduce(_sum_uneven_windows, zip(pooling.axes, pooling.spans, strict=True), x)
-    return _divided(pooling, sums)
+    """XLA adds the cells of a window one by one, but sums a whole axis in blocks."""
+    spans = pooling.spans
+    is_dilated = any(span.dilation > 1 for span in spans)  # Only lax's own sums are.
+    if is_dilated or (all(map(_is_regular, spans)) and not pooling.is_long_sum):
+        return _divided(pooling, _reduce(pooling, x, np.zeros((), x.dtype), lax.add))
+    for axis, span in zip(pooling.axes, spans, strict=True):
+        x = (_sum_regular_windows if _is_regular(span) else _sum_uneven_windows)(x, axis, span)
+    return _divided(pooling, x)
+
+
+def _is_regular(span: Span) -> bool:
+    return span.shares == 1 and not is_symbolic(span.stride)
+
+
+def _sum_regular_windows(x: Array, axis: int, span: Span) -> Array:
+    """A window is some whole strides, and the start of one more."""
+    whole, rest = divmod(span.kernel, span.stride)
+    count = span.count + whole - (rest == 0)
+    x = zero_pad(x, axis, [(span.before, count * span.stride - span.size - span.before)])
+    strides = x.reshape(*x.shape[:axis], count, span.stride, *x.shape[axis + 1 :])
+    parts = list(_runs(strides.sum(axis + 1), axis, whole, span.count))
+    if rest:
+        last = lax.slice_in_dim(strides, whole, count, axis=axis)
+        parts.append(lax.slice_in_dim(last, 0, rest, axis=axis + 1).sum(axis + 1))
+    return total(parts)
+
+
+def _runs(x: Array, axis: int, length: int, count: int) -> Iterator[Array]:
+    """The sums of `length` neighbours, in one part for each of its bits."""
+    part = partial(lax.slice_in_dim, axis=axis)
+    for width in (1 << bit for bit in range(length.bit_length())):
+        if width > 1:
+            x = part(x, 0, -width // 2) + part(x, width // 2, None)
+        if length & width:
+            yield part(x, length % width, length % width + count)
 
 
 def _divided(pooling: Pooling, sums: Array) -> Array:
@@ -88,8 +119,7 @@ def _along(values: Any, axis: int, ndim: int) -> Array:
     return jnp.asarray(values).reshape(*[1] * axis, *values.shape, *[1] * (ndim - axis - 1))
 
 
-def _sum_uneven_windows(x: Array, axis_and_span: tuple[int, Span]) -> Array:
-    axis, span = axis_and_span
+def _sum_uneven_windows(x: Array, axis: int, span: Span) -> Array:
     xp: Any = jnp if is_symbolic(span.size) else np
     windows = xp.arange(span.count)[:, None]
     cells = span.start(windows) + xp.arange(span.kernel)[None]

@@ -3,36 +3,33 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.polynomial.chebyshev import Chebyshev, cheb2poly
 
 from jconv._src.backends.native.codegen.ir import Value
-from jconv._src.core.activations import Clip, LeakyRelu
 
 TRANSCENDENTAL = ("tanh", "sigmoid", "logistic", "silu", "erf", "erfc")
 
 
-def on_vectors(op: Any, y: Value, *others: Value) -> Value:
-    f = y.f
-    match op:
-        case "relu":
-            return f.maximum(0, y)
-        case "relu6":
-            return f.clamp(y, 0, 6)
-        case Clip(low, high):
-            return f.clamp(y, low, high)
-        case LeakyRelu(alpha):
-            return f.where(y > 0, y, y * alpha)
-        case "max" | "min":
-            choose, (other,) = f.maximum if op == "max" else f.minimum, others
-            if y.is_literal or other.is_literal:  # The second operand's NaN comes through.
-                return choose(y, other) if y.is_literal else choose(other, y)
-            return f.where(y.equals(y), choose(y, other), y)
-        case "select_n":
-            return f.where(y, *others[::-1])
-    return _FUNCTIONS[op](y, *others)
+def on_vectors(op: Any, *values: Value) -> Value:
+    """For a term of a `spelled` formula."""
+    return _FUNCTIONS[op](*values)
+
+
+def _extreme(is_max: bool, a: Value, b: Value) -> Value:
+    """As lax has it, -0.0 is less than 0.0."""
+    f, (y, other) = a.f, (b, a) if a.is_literal else (a, b)
+    choose = f.maximum if is_max else f.minimum
+    if other.is_literal:
+        if (other.name == f.literal(y.type, 0.0).name) != is_max:
+            return choose(other, y)  # `y` wins a tie, and as a NaN.
+        return f.where(y <= other if is_max else y >= other, other, y)
+    bits = [value.view(f"i{y.type.bits}") for value in (y, other)]
+    tie = (operator.and_ if is_max else operator.or_)(*bits).view(y.type.element)
+    return f.where(y.equals(other), tie, f.where(y.equals(y), choose(y, other), y))
 
 
 def _tanh(y: Value) -> Value:
@@ -63,7 +60,7 @@ def _erfc(y: Value) -> Value:
     z = y.apply("fabs")
     t, (power, rest) = 2 / (z + 2), _exponential(-z * z)
     tail = t * _fitted(smooth, t, 2 / (2 + _ERFC_UNDERFLOWS), 1) * power.apply("fma", rest, power)
-    return y.f.where(y < 0, 2 - tail, tail)
+    return y.f.where(y < 0, 2 - tail, y.f.where(y.equals(0), 1, tail))
 
 
 def _erf(y: Value) -> Value:
@@ -103,6 +100,11 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
         name: getattr(operator, name)
         for name in ("add", "sub", "mul", "neg", "gt", "ge", "lt", "le")
     },
+    "max": partial(_extreme, True),
+    "min": partial(_extreme, False),
+    "at_least": lambda y, bound: y.f.maximum(bound, y),
+    "at_most": lambda y, bound: y.f.minimum(bound, y),
+    "select_n": lambda which, *cases: which.f.where(which, *cases[::-1]),
     "div": operator.truediv,
     "and": operator.and_,
     "or": operator.or_,

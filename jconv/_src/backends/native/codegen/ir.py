@@ -373,6 +373,11 @@ class Function:
             clobbers = ",".join(f"~{{{name}}}" for name in names)
             self.do(f'call void asm sideeffect "", "{clobbers}"()')
 
+    def pause(self) -> None:
+        """In a loop that waits, to leave the core to its other thread."""
+        instruction = "pause" if platform.machine() == "x86_64" else "yield"
+        self.do(f'call void asm sideeffect "{instruction}", ""()')
+
     def leave(self, result: Operand = 0) -> None:
         self.do(f"ret {self.word(result)}\n{self._fresh()}:")
 

@@ -1,5 +1,6 @@
 """Finish sums while they are in registers, and write them out."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 from jconv._src.backends.native.codegen.elementwise import TRANSCENDENTAL, on_vectors
 from jconv._src.backends.native.codegen.integers import requantize
 from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, Variable, itemsize
-from jconv._src.backends.native.codegen.routine import EXTRAS, RESULT
+from jconv._src.backends.native.codegen.routine import EXTRAS, NUMBERS, RESULT
 from jconv._src.backends.native.codegen.vectors import Lanes, Vectors
 from jconv._src.core.formula import Formula
 from jconv._src.core.requantization import Requantization
@@ -53,6 +54,7 @@ class Finisher:
         self.epilogue, self.is_final = finish.epilogue, finish.dtype != v.simd.dtype
         # Found now: after a store, LLVM would have to look them up again.
         self.result = v.f.buffer(RESULT).as_word()
+        self.numbers = v.f.buffer(NUMBERS, "int64")
         self.operands = [
             (len(operand.axes) > 1, v.f.buffer(EXTRAS + n, operand.dtype or v.simd.dtype))
             for n, operand in enumerate(self.epilogue.operands)
@@ -74,7 +76,10 @@ class Finisher:
         if isinstance(self.epilogue, Requantization):
             return requantize(self.epilogue, sums, [operand(*read) for read in self.operands[2:]])
         operands = [operand(*read) for read in self.operands]
-        return self.epilogue.run(sums, operands, self.v.constant, on_vectors)[0]
+        numbers = (
+            self.v.broadcast((self.numbers + n).to(self.v.simd.dtype)) for n in itertools.count()
+        )
+        return self.epilogue.run(sums, operands, self.v.constant, on_vectors, numbers)[0]
 
     def _write(self, values: Sequence[Value], cells: Sequence[Cell], ending: Ending) -> None:
         """All is read before anything is written, so a cell may appear twice."""

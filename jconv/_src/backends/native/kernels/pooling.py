@@ -16,6 +16,7 @@ from jconv._src.backends.native.codegen.ir import (
     dot,
     unravel,
 )
+from jconv._src.backends.native.codegen.long_sums import LongSums, SumBlocks
 from jconv._src.backends.native.codegen.routine import Array2D, Body, Child, Routine, Static, Table
 from jconv._src.backends.native.codegen.vectors import Lanes, Simd, Vectors
 from jconv._src.backends.native.kernels.prefetch import Prefetcher, clear_lines
@@ -83,6 +84,7 @@ class Pool(Routine):
     simd: Static[Simd]
     reduction: Static[str]
     vectors: Static[int]  # Taken at a time.
+    sum_blocks: Static[SumBlocks | None]
     spans: tuple[Span, ...]
     tiles: tuple[Array2D, ...]  # For each axis: first window, windows, first cell, first result.
     tile: Ints  # Of the result.
@@ -236,11 +238,14 @@ class Pool(Routine):
             totals = [best for best, _ in self._largest(v, window)]
         else:
             totals = list(v.sums(self.vectors))
+            long_sums = LongSums(totals, self.sum_blocks)
             for offset, _ in window.taps.rows():
+                long_sums.make_room()
                 for total, at in zip(
                     totals, self._side_by_side(window.image + offset), strict=True
                 ):
                     total.set(total.get() + v.read(at))
+            long_sums.close()
         for total, at in zip(totals, self._side_by_side(window.value), strict=True):
             at.store(self._divided(total.get(), window))
 

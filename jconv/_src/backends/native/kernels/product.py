@@ -7,6 +7,7 @@ import numpy as np
 
 from jconv._src.backends.native.codegen.integers import IntegerVectors, vectors_for
 from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, Variable
+from jconv._src.backends.native.codegen.long_sums import LongSums, SumBlocks
 from jconv._src.backends.native.codegen.routine import Body, Routine, Static, Table
 from jconv._src.backends.native.codegen.vectors import LINE_BYTES, Simd, Vectors
 from jconv._src.backends.native.kernels.epilogues import Cell, Ending, Finish, Finisher, values_of
@@ -65,6 +66,7 @@ class Product(Routine):
     simd: Static[Simd]
     block: Static[Block]
     finish: Static[Finish]
+    sum_blocks: Static[SumBlocks | None]
 
     def emit(
         self,
@@ -124,7 +126,7 @@ class Product(Routine):
         self, v: Vectors, starts: list[Pointer], vectors: Pointer, depth: Table, first: np.ndarray
     ) -> np.ndarray:
         totals = np.array([[Variable(value) for value in first] for _ in starts])
-        prefetcher = Prefetcher(v.f)
+        f, prefetcher = v.f, Prefetcher(v.f)
 
         def step(in_scalars: Value, in_vectors: Value) -> None:
             loaded = [v.read(vectors + in_vectors + n * v.lanes) for n in range(self.block.vectors)]
@@ -137,12 +139,18 @@ class Product(Routine):
         # Each step fetches one line, which a shallow product outruns with what it writes.
         lines = len(starts) * (self.block.vectors * self.simd.width // LINE_BYTES + 1)
         prefetcher.fetch_about(lines - depth.length)
-        fetching = v.f.minimum(prefetcher.left(), depth.length)
-        for index in v.f.loop(0, fetching):
-            prefetcher.fetch()
-            step(*depth.row(index))
-        prefetcher.close()
-        for index in v.f.loop(fetching, depth.length):
-            step(*depth.row(index))
-        v.f.release_registers()
+        fetching = f.minimum(prefetcher.left(), depth.length)
+        long_sums = LongSums(totals.flat, self.sum_blocks)
+        for begin, end in long_sums.ranges(depth.length):
+            middle = f.clamp(fetching, begin, end)
+            if self.sum_blocks:
+                f.release_registers()  # Or the loop over blocks takes one from these two.
+            for index in f.loop(begin, middle):
+                prefetcher.fetch()
+                step(*depth.row(index))
+            prefetcher.close()
+            for index in f.loop(middle, end):
+                step(*depth.row(index))
+            f.release_registers()
+        long_sums.close()
         return values_of(totals)

@@ -9,6 +9,7 @@ from functools import partial, reduce
 from math import inf, prod
 
 from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, Variable, unravel
+from jconv._src.backends.native.codegen.long_sums import Aside, LongSums, SumBlocks
 from jconv._src.backends.native.codegen.routine import FIRST, RESULT, Body, Routine, Static
 from jconv._src.backends.native.codegen.vectors import Lanes, Simd, Vectors
 from jconv._src.core.geometry import Ints
@@ -29,13 +30,15 @@ class RowPool(Routine):
     along: Static[str]
     pitch: Static[int]  # Along windows: the cells from one lane to the next.
     in_place: Static[bool]  # Each window has one row and no padding, so that row is its line.
+    row_blocks: Static[SumBlocks | None]
+    tap_blocks: Static[SumBlocks | None]
     spans: tuple[Span, ...]
     taps: int  # Along the width.
     channels: int
     rows: int  # Of the result.
     tile: Ints  # Its rows and its columns.
     column_tiles: int
-    scratch: Ints  # The offsets of the line, the totals and the divisors.
+    scratch: Ints  # The offsets of the line, the totals, the divisors and the line's blocks.
 
     def _combine(self, total: Value, value: Value) -> Value:
         if self.reduction != "max":
@@ -47,7 +50,7 @@ class RowPool(Routine):
 
     def emit(self, f: Body, task: Value) -> None:
         v, width, channels = Vectors(f, self.simd), self.spans[2], self.channels
-        line, totals, divisors = ((f.private + at).to(self.simd.dtype) for at in self.scratch)
+        line, totals, divisors = ((f.private + at).to(self.simd.dtype) for at in self.scratch[:3])
         row_tile, column_tile = unravel(task, (0, self.column_tiles))
         first_row, first = row_tile * self.tile[0], column_tile * self.tile[1]
         count = f.minimum(self.tile[1], width.count - first)
@@ -93,7 +96,14 @@ class RowPool(Routine):
                 yield f.buffer(FIRST, self.dtype) + (number * width.size + column) * self.channels
 
     def _down(self, v: Vectors, sources: Iterable[Pointer], line: Pointer, length: Value) -> None:
-        f, is_empty, whole = v.f, v.f.variable(1), length & -v.lanes
+        f, in_line, whole = v.f, v.f.variable(0), length & -v.lanes
+        blocks = self.row_blocks
+
+        def asides() -> Iterable[tuple[Aside, Pointer]]:
+            if blocks:
+                start = (f.private + self.scratch[3]).to(blocks.dtype)
+                for j in f.loop(0, length, v.lanes):
+                    yield Aside(start + j, v.simd.type), line + j
 
         def add(source: Pointer | None, is_first: bool) -> None:
             def put(j: Value, value: Value) -> None:
@@ -107,11 +117,19 @@ class RowPool(Routine):
                     self._part(v, source + whole, length - whole) if source else self._neutral(v),
                 )
 
+        for aside, _ in asides():
+            aside.clear()
         for source in sources:
-            f.choose(is_empty.get() > 0, partial(add, source, True), partial(add, source, False))
-            is_empty.set(0)
-        with f.when(is_empty.get() > 0):
+            with f.when(blocks is not None and in_line.get().equals(blocks.terms)):
+                for aside, at in asides():
+                    aside.add(v.read(at))
+                in_line.set(0)
+            f.choose(in_line.get() < 1, partial(add, source, True), partial(add, source, False))
+            in_line.set(in_line.get() + 1)
+        with f.when(in_line.get() < 1):
             add(None, True)
+        for aside, at in asides():
+            at.store(aside.total(v.read(at)))
 
     def _part(self, v: Vectors, pointer: Pointer, count: Operand) -> Value:
         part = Lanes(0, count)
@@ -123,9 +141,12 @@ class RowPool(Routine):
 
         def window(start: Pointer, pitch: int = 1) -> Value:
             total = Variable(self._neutral(v))
+            long_sum = LongSums([total], self.tap_blocks)
             for tap in f.loop(0, self.taps):
+                long_sum.make_room()
                 value = v.read(start + tap * (width.dilation * channels), None, pitch)
                 total.set(self._combine(total.get(), value))
+            long_sum.close()
             return total.get()
 
         if self.along == WINDOWS:
@@ -144,13 +165,16 @@ class RowPool(Routine):
         """A window of neighbouring cells, in the first lane."""
         f, step = v.f, CHAINS * v.lanes
         total, chained, whole = Variable(self._neutral(v)), self.taps & -step, self.taps & -v.lanes
+        long_sum = LongSums([total], self.tap_blocks)
         for j in f.loop(0, chained, step):
+            long_sum.make_room()
             values = [v.read(start + j + n * v.lanes) for n in range(CHAINS)]
             total.set(self._combine(total.get(), reduce(self._combine, values)))
         for j in f.loop(chained, whole, v.lanes):
             total.set(self._combine(total.get(), v.read(start + j)))
         with f.when(whole < self.taps):
             total.set(self._combine(total.get(), self._part(v, start + whole, self.taps - whole)))
+        long_sum.close()
         value = total.get()
         while (half := value.type.lanes // 2) > 0:
             value = self._combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))

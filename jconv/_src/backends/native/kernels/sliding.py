@@ -16,6 +16,7 @@ import numpy as np
 
 from jconv._src.backends.native.codegen.integers import vectors_for
 from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, dot
+from jconv._src.backends.native.codegen.long_sums import LongSums, SumBlocks
 from jconv._src.backends.native.codegen.routine import Array2D, Body, Routine, Static
 from jconv._src.backends.native.codegen.vectors import Cells, Simd, Vectors
 from jconv._src.backends.native.kernels.epilogues import Cell, Ending, Finish, Finisher, values_of
@@ -51,6 +52,10 @@ class Slide:
         units[self.axis] *= self.rows
         units[self.lanes_axis] *= lanes
         return tuple(units)
+
+    def chains(self, length: int) -> int:
+        """The sums that a gradient keeps for each tap of a piece, to hide the latency."""
+        return min(self.rows, ceil_div(rates.FMA_PER_CYCLE * rates.FMA_LATENCY, length))
 
     def uses(self, length: int) -> list[list[tuple[int, int]]]:
         """For each cell from the first that a piece reads: the rows and taps that use it."""
@@ -105,6 +110,7 @@ class SlidingKernel(Routine):
     slide: Static[Slide]
     in_place: Static[InPlace | None]
     finish: Static[Finish]
+    sum_blocks: Static[SumBlocks | None]
     walk: Walk
     sizes: Ints  # Of the source.
     reach: tuple[Ints, ...]  # The least and the greatest offset on each spatial axis.
@@ -199,11 +205,14 @@ class SlidingSum(SlidingKernel):
         fetch: Callable[[], None],
         is_clear: bool,
     ) -> None:
+        long_sums = LongSums(totals.flat, self.sum_blocks)
         for length, piece in self._pieces(tile, *pieces):
             fetch()
+            long_sums.make_room(length)
             inputs, exists = self._inputs(tile, index, length, piece)
             with v.f.when(is_clear or exists):
                 self._add_piece(v, totals, length, inputs, weights + piece[1], is_clear)
+        long_sums.close()
 
     def _add_piece(
         self,
@@ -255,11 +264,11 @@ class SlidingGradient(SlidingKernel):
         rate = ceil_div(prefetcher.left(), self.piece_count)
         for channels in self._blocks(f, (0, 1), tile.extent):
             for length, piece in self._pieces(tile, first, pieces):
-                chains = min(
-                    self.slide.rows, ceil_div(rates.FMA_PER_CYCLE * rates.FMA_LATENCY, length)
-                )
+                chains = self.slide.chains(length)
                 totals = v.sums(length, chains)
+                long_sums = LongSums(totals.flat, self.sum_blocks)
                 for position in self._blocks(f, (2, 3, 4, 5), tile.extent):
+                    long_sums.make_room(ceil_div(self.slide.rows, chains))
                     prefetcher.fetch_about(rate)
                     index = [*channels[:2], *position[2:]]
                     inputs, exists = self._inputs(tile, index, length, piece)
@@ -268,6 +277,7 @@ class SlidingGradient(SlidingKernel):
                     with f.when(exists):
                         is_clear = inputs.is_clear(v) & factors.is_clear(v)
                         f.choose(is_clear, partial(add, True), partial(add, False))
+                long_sums.close()
                 taps = (weights + dot(channels, self.walk.weights) + piece[1]).walk(self.tap_stride)
                 for line, at in zip(values_of(totals), taps, strict=False):
                     total = reduce(operator.add, line)

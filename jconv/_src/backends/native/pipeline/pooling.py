@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from jconv._src.backends.native.codegen.long_sums import SumBlocks
 from jconv._src.backends.native.codegen.routine import FIRST, RESULT, SECOND
 from jconv._src.backends.native.codegen.vectors import LINE_BYTES, Simd
 from jconv._src.backends.native.kernels.pooling import Access, Pool
@@ -25,8 +26,10 @@ from jconv._src.backends.native.steps.boxes import (
 from jconv._src.core import rates
 from jconv._src.core.dtypes import accumulation_dtype
 from jconv._src.core.geometry import Ints, ceil_div, round_up
-from jconv._src.core.pooling import PoolProblem, Span
+from jconv._src.core.pooling import CELLS_PER_BLOCK, PoolProblem, Span
 from jconv._src.core.target import Cpu
+
+MAX_OVERLAP = 128  # A float32 sum of so many like terms drifts by 2e-6.
 
 
 def _tiles(span: Span, length: int, spreads: bool) -> tuple[np.ndarray, int]:
@@ -49,7 +52,10 @@ class PoolSchedule(Schedule):
 
     def __init__(self, p: PoolProblem, cpu: Cpu, tile: Ints | None = None) -> None:
         self.p, self.spreads, axes = p, p.op == "spread", p.pooling.axes
-        self.simd = simd = Simd(cpu.vector_bytes, accumulation_dtype(p.dtype).name)
+        # A gradient is summed in memory, where it has no blocks.
+        drifts = self.spreads and not p.pooling.is_max and p.pooling.overlap > MAX_OVERLAP
+        dtype = "float64" if drifts else accumulation_dtype(p.dtype).name
+        self.simd = simd = Simd(cpu.vector_bytes, dtype)
         self.spans = p.pooling.three_spans
         outer, inner = prod(p.image_shape[: axes.start]), prod(p.image_shape[axes.stop :])
         lead, order = ((1, inner, outer), CHANNELS_LAST) if inner > 1 else ((1, outer, 1), PLANES)
@@ -121,10 +127,12 @@ class PoolSchedule(Schedule):
         private, tasks, pooling = Space(), self.tasks, self.p.pooling
         lines = self.cpu.cache_bytes // 2 // LINE_BYTES
         private.take(8 * lines + SPARE_BYTES)
+        summed = 0 if pooling.is_max or self.spreads else pooling.taps
         routine = Pool(
             simd=self.simd,
             reduction="max" if pooling.is_max and not self.spreads else pooling.reduction,
             vectors=self.vectors,
+            sum_blocks=SumBlocks.of(summed, self.simd, CELLS_PER_BLOCK),
             spans=self.spans,
             tiles=self.tables,
             tile=self.tile,

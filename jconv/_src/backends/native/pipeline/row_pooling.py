@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from math import log2, prod
 from typing import Self
 
+from jconv._src.backends.native.codegen.long_sums import SumBlocks
 from jconv._src.backends.native.codegen.vectors import Simd
 from jconv._src.backends.native.kernels.row_pooling import CHANNELS, TAPS, WINDOWS, RowPool
 from jconv._src.backends.native.pipeline.search import Schedule, Step
@@ -12,7 +13,7 @@ from jconv._src.backends.native.steps.boxes import MAX_SHUFFLED_PITCH
 from jconv._src.core import rates
 from jconv._src.core.dtypes import accumulation_dtype
 from jconv._src.core.geometry import Ints, ceil_div
-from jconv._src.core.pooling import PoolProblem, Span
+from jconv._src.core.pooling import CELLS_PER_BLOCK, PoolProblem, Span
 from jconv._src.core.target import Cpu
 
 
@@ -79,11 +80,16 @@ class RowPoolSchedule(Schedule):
             Step("store", (results,), rows * writing),
         ]
 
+    def _blocks(self, terms: int) -> SumBlocks | None:
+        """The two steps share the error of one block."""
+        return SumBlocks.of(terms * self.p.pooling.is_long_sum, self.simd, CELLS_PER_BLOCK // 2)
+
     def _scratch_sizes(self) -> list[int]:
         """A vector may be read, or stored, from the last cell of each."""
         counts = self.cells * (not self.in_place), self.tile[1], self.tile[1]
         slack = (1 + MAX_SHUFFLED_PITCH) * self.simd.lanes
-        return [(count * self.channels + slack) * self.simd.itemsize for count in counts]
+        sizes = [(count * self.channels + slack) * self.simd.itemsize for count in counts]
+        return [*sizes, 2 * sizes[0] * bool(self._blocks(self.row_taps))]
 
     @property
     def private_bytes(self) -> int:
@@ -102,6 +108,8 @@ class RowPoolSchedule(Schedule):
             along=self.along,
             pitch=self.width.stride if self.along == WINDOWS else 1,
             in_place=self.in_place,
+            row_blocks=self._blocks(self.row_taps),
+            tap_blocks=self._blocks(self.width.kernel),
             spans=self.spans,
             taps=self.width.kernel,
             channels=self.channels,

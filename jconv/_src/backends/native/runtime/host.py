@@ -2,14 +2,18 @@
 
 import os
 import platform
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
+from math import ceil
+from pathlib import Path
 
 from jconv._src.backends.native.codegen.features import has_vnni, widest_vectors
 from jconv._src.backends.native.runtime import xla_ffi
 from jconv._src.core.target import Cpu
 
 _SC_LEVEL2_CACHE_SIZE = 191  # Of sysconf, in glibc.
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # A container's time, and the period that it is for.
 USUAL_CACHE_BYTES = 512 << 10
 
 
@@ -20,8 +24,7 @@ def describe() -> Cpu | str:
         return "native kernels are tested only on Linux, on x86-64 and ARM"
     if not find_spec("llvmlite"):
         return "llvmlite is not installed"
-    oldest, newest = xla_ffi.KNOWN_VERSIONS
-    if not oldest <= xla_ffi.version() <= newest:
+    if not xla_ffi.OLDEST_VERSION <= xla_ffi.version() < xla_ffi.NEXT_MAJOR_VERSION:
         return f"this jconv does not know version {xla_ffi.version()} of XLA's C interface"
     is_arm = platform.machine() == "aarch64"
     width = 16 if is_arm else widest_vectors()
@@ -32,8 +35,16 @@ def describe() -> Cpu | str:
         registers=16 if width == 32 else 32,
         has_vnni=has_vnni(width),
         cache_bytes=_cache_bytes(),
-        threads=len(os.sched_getaffinity(0)),
+        threads=_threads(),
     )
+
+
+def _threads() -> int:
+    count = len(os.sched_getaffinity(0))
+    with suppress(OSError, ValueError):  # There is no quota.
+        time, period = map(int, CPU_QUOTA.read_text().split())
+        count = min(count, ceil(time / period))
+    return count
 
 
 def _cache_bytes() -> int:

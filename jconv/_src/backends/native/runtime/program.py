@@ -12,7 +12,7 @@ from jconv._src.backends.native.codegen.vectors import LINE_BYTES
 from jconv._src.backends.native.runtime import library
 from jconv._src.backends.native.runtime.handler import TARGET_NAME, request
 from jconv._src.backends.native.runtime.threads import STAGES, Header
-from jconv._src.core.geometry import round_up
+from jconv._src.core.geometry import Ints, round_up
 
 
 class Stage(NamedTuple):
@@ -38,6 +38,7 @@ class Program:
     shared_bytes: int
     private_bytes: int
     workers: int
+    numbers: Ints = ()  # The bits of each.
 
     @property
     def scratch_bytes(self) -> int:
@@ -53,7 +54,7 @@ class Program:
             return key
 
         words = [self.workers, *(stage.tasks for stage in self.stages), *[0] * STAGES]
-        words += [self.shared_bytes, self.private_bytes]
+        words += [self.shared_bytes, self.private_bytes, *self.numbers]
         for index, stage in enumerate(self.stages):
             if stage.tasks:
                 words[Header.ROUTINES + index] = len(words)

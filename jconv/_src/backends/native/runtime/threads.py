@@ -11,9 +11,9 @@ from jconv._src.backends.native.codegen.ir import WORD, Function, Operand, Point
 from jconv._src.backends.native.codegen.routine import EXTRAS, FIND, SCRATCH
 
 WORK, HELP = "jconv_work", "jconv_help"
-STAGES, MAX_BUFFERS, LINE_WORDS = 2, 24, 8
+STAGES, MAX_BUFFERS, LINE_WORDS = 2, 32, 8
 MAX_EXTRAS = MAX_BUFFERS - EXTRAS  # The operands of a call beyond its first two.
-SPINS = 2000  # Then a waiting thread yields, in case the one it waits for has no core.
+SPINS = 100  # Then a waiting thread yields, in case the one it waits for has no core.
 
 
 class Header(IntEnum):
@@ -24,6 +24,7 @@ class Header(IntEnum):
     ROUTINES = TASKS + STAGES  # The offset of each stage's words.
     SHARED_BYTES = ROUTINES + STAGES  # Scratch has these, then private bytes for each worker.
     PRIVATE_BYTES = SHARED_BYTES + 1
+    NUMBERS = PRIVATE_BYTES + 1
 
 
 class Job(IntEnum):
@@ -48,6 +49,7 @@ def wait_for(job: Pointer, tasks: Operand) -> None:
     f, spins = job.f, job.f.variable(0)
     done = f"load atomic i64, {(job + Job.DONE).address} acquire, align 8"
     with f.repeat_while(lambda: f.value(WORD, done) < tasks):
+        f.pause()
         spins.set(spins.get() + 1)
         with f.when(spins.get() > SPINS):
             f.invoke("sched_yield")

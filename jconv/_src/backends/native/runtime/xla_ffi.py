@@ -7,10 +7,17 @@ from pathlib import Path
 
 import jax
 
-KNOWN_VERSIONS = ((0, 3), (0, 6))  # The oldest and the newest whose structs are as below.
+OLDEST_VERSION, NEXT_MAJOR_VERSION = (0, 3), (1, 0)  # A minor version only adds to the structs.
 METADATA_EXTENSION = 1
 FAILED_PRECONDITION = 9
-REQUEST_BYTES = {"Error_Create": 28, "Error_Destroy": 24, "ThreadPool_Schedule": 40}
+REQUEST_BYTES = {
+    "Error_Create": 28,
+    "Error_Destroy": 24,
+    "ThreadPool_Schedule": 40,
+    "ThreadPool_NumThreads": 32,
+}
+# A struct starts with its size. Those at these words lie inside the frame, so none may grow.
+INNER_BYTES = {5: 40, 10: 40, 15: 48}
 
 
 class Frame(IntEnum):
@@ -27,13 +34,14 @@ class Api(IntEnum):
     Error_Create = 6
     Error_Destroy = 8
     ThreadPool_Schedule = 17
+    ThreadPool_NumThreads = 18
 
 
 BUFFER_DATA = 3
 ARRAY_SIZE, ARRAY_DATA = 1, 2
 STRING_DATA, STRING_SIZE = 0, 1
 EXTENSION_TYPE, EXTENSION_METADATA = 1, 3
-METADATA_VERSION = 3
+METADATA_VERSION, API_VERSION = 3, 4
 
 
 def header() -> Path:

@@ -158,6 +158,11 @@ class View:
         return prod(line.taps for line in self.lines)
 
     @cached_property
+    def longest_phase(self) -> int:
+        """The most taps that one cell of the target sums."""
+        return prod(max(map(len, line.phases)) for line in self.lines)
+
+    @cached_property
     def phase_count(self) -> int:
         return prod(len(line.phases) for line in self.lines)
 

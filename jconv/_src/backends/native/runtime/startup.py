@@ -1,0 +1,51 @@
+"""Start the native back end, or find out why it cannot run."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache
+
+import jax
+import numpy as np
+
+from jconv._src.backends.native.codegen.routine import Routine
+from jconv._src.backends.native.runtime import handler, host
+from jconv._src.backends.native.runtime.program import Program, Stage
+from jconv._src.compat import why_no_primitives
+from jconv._src.core import rates
+from jconv._src.core.target import Cpu
+
+
+@cache
+def start() -> str | None:
+    """Compiling the handler takes every name that jconv needs of llvmlite."""
+    try:
+        obstacle = why_no_primitives() or host.describe()
+        if isinstance(obstacle, str):
+            return obstacle
+        handler.register()
+    except Exception as error:  # Whatever a new version breaks, the ops must still run.
+        return f"starting it raised {error!r}"
+    return None
+
+
+def native_cpu(is_lowering: bool) -> Cpu | str:
+    """Work that is cut for more threads than XLA has takes up to four times the time."""
+    cpu = start() or handler.why_xla_is_strange() or host.describe()
+    if isinstance(cpu, str) or not is_lowering or cpu.threads <= rates.USUAL_WORKERS:
+        return cpu
+    return replace(cpu, threads=min(cpu.threads, _pool_size()))
+
+
+@cache
+def _pool_size() -> int:
+    """Only a running call can ask. This one has no tasks."""
+    idle, result = Stage(0, Routine()), jax.ShapeDtypeStruct((), np.int32)
+
+    def run() -> None:
+        place = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+        probe = jax.jit(lambda: Program((idle, idle), 1, 0, 2)(result), out_shardings=place)
+        probe.lower().compile()().block_until_ready()
+
+    with ThreadPoolExecutor(1) as thread:  # Outside the caller's traces, meshes and guards.
+        thread.submit(run).result()
+    return handler.pool_size.value
