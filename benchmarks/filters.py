@@ -31,6 +31,15 @@ FILTERS = [
     Filter("convolve_48000", "signal.convolve", [(480_000,), (48_000,)]),
     Filter("convolve_5", "signal.convolve", [(1_000_000,), (5,)], {"mode": "same"}),
     Filter("resample_160_441", "signal.resample_poly", [(441_000,)], {"up": 160, "down": 441}),
+    *(
+        Filter(
+            f"resample_{up}_{down}",
+            "signal.resample_poly",
+            [(2, 441_000)],
+            {"up": up, "down": down, "axis": 1},
+        )
+        for up, down in [(160, 147), (441, 160)]
+    ),
     Filter("gaussian_sigma_4", "ndimage.gaussian_filter", [(1024, 1024)], {"sigma": 4}),
 ]
 

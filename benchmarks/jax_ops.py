@@ -58,7 +58,8 @@ def with_jconv(row: Workload, last: bool, **extra: Any) -> Form:
         ).values
 
     def arrange_weight(w: np.ndarray) -> np.ndarray:
-        return _taps_first(w.swapaxes(0, 1) if transposed else w) if last else w
+        is_moved = last and row.weight is not None  # A grid is no weight.
+        return _taps_first(w.swapaxes(0, 1) if transposed else w) if is_moved else w
 
     function: Callable[..., Array] = quantized
     if row.op == "fold":
@@ -72,6 +73,9 @@ def with_jconv(row: Workload, last: bool, **extra: Any) -> Form:
 
 def with_lax(row: Workload, last: bool) -> Form:
     """The weight comes flipped and regrouped as lax wants it, so that takes none of its time."""
+    if row.group == "resampling":
+        resample = partial(_resize if row.op == "interpolate" else _map_coordinates, row, last)
+        return Form(resample, _data_layout(row, last), np.asarray)
     transposed = "transpose" in row.op
     taps_first = last or row.op == "quant.conv"
 
@@ -83,6 +87,27 @@ def with_lax(row: Workload, last: bool) -> Form:
 
     plain = _PlainLax(row, last, taps_first)
     return Form(getattr(plain, row.op.replace(".", "_")), _data_layout(row, last), arrange_weight)
+
+
+def _resize(row: Workload, last: bool, x: Array) -> Array:
+    options, axes = row.options, range(2 - last, 2 - last + row.rank)
+    size, method = np.array(options["size"]), options["mode"]
+    shape = (len(x), *size, x.shape[-1]) if last else (*x.shape[:2], *size)
+    if not options.get("align_corners"):
+        return jax.image.resize(x, shape, method, options.get("antialias", False))
+    scale = (size - 1) / (np.array(row.x[2:]) - 1)
+    return jax.image.scale_and_translate(
+        x, shape, tuple(axes), scale, (1 - scale) / 2, method, False
+    )
+
+
+def _map_coordinates(row: Workload, last: bool, x: Array, grid: Array) -> Array:
+    def of_example(image: Array, points: Array) -> Array:
+        places = [((points[..., -1 - axis] + 1) * n - 1) / 2 for axis, n in enumerate(row.x[2:])]
+        read = partial(jax.scipy.ndimage.map_coordinates, coordinates=places, order=1)
+        return jax.vmap(read, -last, -last)(image)
+
+    return jax.vmap(of_example)(x, grid)
 
 
 class _PlainLax:

@@ -15,8 +15,10 @@ Run = Callable[[], list[np.ndarray]]
 
 def _session(operator: str, x: np.ndarray, constants: list[Any], **attributes: Any) -> Run:
     """Weights are constants of the graph, so the runtime packs them ahead of time."""
-    tensors = [numpy_helper.from_array(np.asarray(c), f"c{n}") for n, c in enumerate(constants)]
-    node = helper.make_node(operator, ["x", *(t.name for t in tensors)], ["y"], **attributes)
+    names = ["" if c is None else f"c{n}" for n, c in enumerate(constants)]
+    pairs = zip(constants, names, strict=True)
+    tensors = [numpy_helper.from_array(np.asarray(c), name) for c, name in pairs if name]
+    node = helper.make_node(operator, ["x", *names], ["y"], **attributes)
     kind = helper.np_dtype_to_tensor_dtype(x.dtype)
     first, last = (
         helper.make_tensor_value_info(n, kind, s) for n, s in [("x", x.shape), ("y", None)]
@@ -40,6 +42,22 @@ def _as(dtype: str, *int8_values: Any) -> list[np.ndarray]:
     return [(np.asarray(v, int) + 128 * (dtype == "uint8")).astype(dtype) for v in int8_values]
 
 
+def _resize_attributes(options: dict[str, Any]) -> dict[str, Any]:
+    mode, antialias = (
+        options["mode"].removeprefix("bi").removeprefix("tri"),
+        options.get("antialias", 0),
+    )
+    places = "align_corners" if options.get("align_corners") else "half_pixel"
+    return {
+        "mode": mode,
+        "coordinate_transformation_mode": "asymmetric" if mode == "nearest" else places,
+        "nearest_mode": "floor",
+        "antialias": int(antialias),
+        "exclude_outside": int(antialias),
+        "cubic_coeff_a": -0.5 if antialias else -0.75,
+    }
+
+
 def contestants(row: Workload, arrays: list[np.ndarray]) -> Iterator[tuple[str, Run]]:
     x, weights = arrays[0], arrays[1:]
     window = {
@@ -60,6 +78,11 @@ def contestants(row: Workload, arrays: list[np.ndarray]) -> Iterator[tuple[str, 
             ("MaxPool", {}) if row.op == "max_pool" else ("AveragePool", {"count_include_pad": 1})
         )
         yield "first", _session(operator, x, [], kernel_shape=row.kernel, **window, **counts)
+    elif row.op == "interpolate":
+        sizes = [*row.x[:2], *row.options["size"]]
+        yield "first", _session("Resize", x, [None, None, sizes], **_resize_attributes(row.options))
+    elif row.op == "grid_sample":
+        yield "first", _session("GridSample", x, weights)
     elif row.op == "fold":
         yield "first", _session("Col2Im", x, [row.x[2:], row.kernel], **window)
     elif row.op == "quant.conv":

@@ -12,6 +12,7 @@ SUMMARIES = {
     "all float convolutions": ("transposed", "grouped", "dense"),
     "patches and streaming": ("patches", "streaming"),
     "pooling": ("pooling",),
+    "resampling": ("resampling",),
     "SciPy's filters": ("scipy",),
     "int8": ("int8",),
 }

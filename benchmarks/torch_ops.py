@@ -1,6 +1,7 @@
 """Each workload in PyTorch."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ torch.backends.cudnn.benchmark = True
 
 def _function(row: Workload) -> Callable[..., Tensor]:
     options, flat = row.options, row.rank == 1
+    if row.group == "resampling":
+        return partial(getattr(functional, row.op), **options)
     window: dict[str, Any] = {
         "kernel_size": [1] * flat + row.kernel,
         "stride": [1] * flat + row.per_axis("stride"),
@@ -56,9 +59,11 @@ def contestants(
 ) -> Iterator[tuple[str, Callable[[], list[Tensor]]]]:
     """A timed function for each memory format; with a cotangent, it also takes the gradients."""
     if row.op != "quant.conv":
-        yield from in_each_format(
-            _function(row), arrays, cotangent, device, 1 if row.op == "fold" else row.rank
+        rank, grid = (
+            1 if row.op == "fold" else row.rank,
+            arrays[1] if row.op == "grid_sample" else None,
         )
+        yield from in_each_format(_function(row), arrays, cotangent, device, rank, grid=grid)
 
 
 def in_each_format(
@@ -68,8 +73,9 @@ def in_each_format(
     device: str,
     rank: int,
     fixed: int = 0,
+    grid: np.ndarray | None = None,
 ) -> Iterator[tuple[str, Callable[[], list[Tensor]]]]:
-    """The first `fixed` arrays get no gradient."""
+    """The first `fixed` arrays get no gradient, and `grid` keeps its format."""
     formats = {"first": torch.contiguous_format}
     if rank > 1:
         formats["last"] = torch.channels_last if rank == 2 else torch.channels_last_3d
@@ -78,7 +84,8 @@ def in_each_format(
         def place(array: np.ndarray) -> Tensor:
             tensor = torch.tensor(array.astype(np.float32), device=device)
             tensor = tensor.to(getattr(torch, array.dtype.name))
-            return tensor.to(memory_format=memory_format) if array.ndim == rank + 2 else tensor
+            is_image = array.ndim == rank + 2 and array is not grid
+            return tensor.to(memory_format=memory_format) if is_image else tensor
 
         tensors = list(map(place, arrays))
         learned = [tensor.requires_grad_(cotangent is not None) for tensor in tensors[fixed:]]

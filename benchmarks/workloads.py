@@ -61,6 +61,8 @@ class Workload:
             spans = np.subtract(self.kernel, 1) * self.per_axis("dilation") + 1
             grid = (padded - spans) // self.per_axis("stride") + 1
             shapes = [[self.x[0], self.x[1] * math.prod(self.kernel), int(grid.prod())]]
+        if self.op == "grid_sample":
+            shapes.append([self.x[0], *self.x[2:], self.rank])
         if self.op == "causal_conv1d_update":
             shapes[0] = [DECODE_STEPS, *self.x]
         return [
@@ -69,12 +71,23 @@ class Workload:
 
     def inputs(self, dtype: str = "float32") -> list[np.ndarray]:
         rng = np.random.default_rng(0)
-        return [
+        arrays = [
             rng.integers(-127, 128, shape, np.int8)
             if kind == np.int8
             else rng.standard_normal(shape, np.float32).astype(kind)
             for shape, kind in self.input_types(dtype)
         ]
+        if self.op == "grid_sample":
+            arrays[1] = _smooth_flow(rng, self.x[0], self.x[2:]).astype(dtype)
+        return arrays
+
+
+def _smooth_flow(rng: np.random.Generator, batch: int, size: list[int]) -> np.ndarray:
+    """A grid that moves each cell by up to a twentieth of the image, in a few long waves."""
+    axes = np.meshgrid(*((np.arange(n) * 2 + 1) / n - 1 for n in size), indexing="ij")
+    points = np.stack(axes[::-1], -1)
+    waves = [points @ rng.uniform(-4, 4, (len(size),) * 2) + 1 for _ in range(batch)]
+    return points + np.sin(waves) / 10
 
 
 def layers() -> list[Workload]:

@@ -31,6 +31,10 @@ from jconv._src.ops.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
     adaptive_avg_pool3d,
+    adaptive_max_pool,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
     avg_pool,
     avg_pool1d,
     avg_pool2d,
@@ -40,11 +44,14 @@ from jconv._src.ops.pooling import (
     max_pool2d,
     max_pool3d,
 )
+from jconv._src.ops.resampling import interpolate
 from jconv._src.ops.streaming import causal_conv1d, causal_conv1d_update
 from jconv._src.ops.streaming_transposed import (
     causal_conv_transpose1d,
     causal_conv_transpose1d_update,
 )
+from jconv._src.ops.unpooling import max_unpool, max_unpool1d, max_unpool2d, max_unpool3d
+from jconv._src.ops.warping import affine_grid, grid_sample
 
 __version__ = "0.3.1"
 
@@ -56,6 +63,11 @@ __all__ = [
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
     "adaptive_avg_pool3d",
+    "adaptive_max_pool",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "affine_grid",
     "avg_pool",
     "avg_pool1d",
     "avg_pool2d",
@@ -82,11 +94,17 @@ __all__ = [
     "enable",
     "explain",
     "fold",
+    "grid_sample",
+    "interpolate",
     "lax",
     "max_pool",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "max_unpool",
+    "max_unpool1d",
+    "max_unpool2d",
+    "max_unpool3d",
     "ndimage",
     "onnx",
     "options",

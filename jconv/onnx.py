@@ -13,15 +13,23 @@ from jconv._src.adapters.onnx import (
     pad,
     qlinear_conv,
 )
+from jconv._src.adapters.onnx_pooling import average_pool, max_pool, max_unpool
+from jconv._src.adapters.onnx_resampling import affine_grid, grid_sample, resize
 
 __all__ = [
+    "affine_grid",
+    "average_pool",
     "causal_conv_with_state",
     "col2im",
     "conv",
     "conv_integer",
     "conv_transpose",
+    "grid_sample",
+    "max_pool",
+    "max_unpool",
     "pad",
     "qlinear_conv",
+    "resize",
 ]
 
 _names.publish(__name__)

@@ -23,6 +23,12 @@ OPERATORS = {
     "ConvInteger": jconv.onnx.conv_integer,
     "QLinearConv": jconv.onnx.qlinear_conv,
     "CausalConvWithState": jconv.onnx.causal_conv_with_state,
+    "Resize": jconv.onnx.resize,
+    "GridSample": jconv.onnx.grid_sample,
+    "AffineGrid": jconv.onnx.affine_grid,
+    "MaxPool": jconv.onnx.max_pool,
+    "AveragePool": jconv.onnx.average_pool,
+    "MaxUnpool": jconv.onnx.max_unpool,
 }
 
 
@@ -38,10 +44,12 @@ def node_tests():
 
 
 def test_all_node_tests(subtests):
-    assert len(node_tests()) >= 53
+    assert len(node_tests()) >= 150
     for case in node_tests():
         (node,) = case.model.graph.node
         attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+        if node.op_type == "MaxPool" and len(node.output) == 2:
+            attributes["return_indices"] = True
         for inputs, expected in case.data_sets:
             with subtests.test(case.name):
                 given = dict(

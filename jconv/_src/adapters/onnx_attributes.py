@@ -16,6 +16,12 @@ def text(name: str, value: Any, choices: tuple[str, ...]) -> str:
     return choices[0] if isinstance(value, str) and not value else read_name(name, value, choices)
 
 
+def flag(name: str, value: Any) -> bool:
+    if (known := frozen(name, value)) not in (0, 1):
+        raise BadValueError(f"{name}={value!r} must be 0 or 1.")
+    return bool(known)
+
+
 def integers(name: str, value: Any, count: int, minimum: int) -> Ints:
     """A list attribute, whose default is its minimum."""
     values = frozen(name, value)
@@ -74,6 +80,11 @@ class Window:
             raise BadValueError(
                 f"kernel_shape={kernel_shape} must match the spatial shape of W, {kernel}."
             )
+        return cls.of(kernel, auto_pad, dilations, pads, strides)
+
+    @classmethod
+    def of(cls, kernel: Ints, auto_pad: Any, dilations: Any, pads: Any, strides: Any) -> "Window":
+        rank = len(kernel)
         return cls(
             kernel,
             text("auto_pad", auto_pad, ("notset", "valid", "same_upper", "same_lower")),

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jconv._src import compat
 from jconv._src.arguments.qarray import QArray
-from jconv._src.arguments.windows import read_name
+from jconv._src.arguments.windows import read_flag, read_name
 from jconv._src.core.dtypes import common_dtype
 from jconv._src.core.geometry import Ints
 from jconv._src.core.layouts import axes_of
@@ -102,6 +102,17 @@ def flatten_batch(name: str, x: Array, rank: int) -> tuple[Array, Callable[[Arra
 
 def spatial_size(x: Array, channels_last: bool) -> Ints:
     return x.shape[1:-1] if channels_last else x.shape[2:]
+
+
+def read_image(x: Any, channels_last: Any) -> tuple[Array, Ints]:
+    data = as_array("x", x)
+    size = spatial_size(data, read_flag("channels_last", channels_last))
+    if data.ndim < 3 or 0 in size:
+        raise BadValueError(
+            f"x has shape {data.shape}, but it needs one batch axis, a channel axis, and spatial "
+            "axes that are not empty. Add missing axes with None."
+        )
+    return data, size
 
 
 def channel_count(x: Array, channels_last: bool) -> int:

@@ -1,6 +1,7 @@
 """Every JAX version test, and every use of a JAX name that has no promise of stability."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -54,6 +55,17 @@ def after_each_compilation(function: Callable[[], None]) -> None:
             function()
 
     jax.monitoring.register_event_duration_secs_listener(listener)
+
+
+def run_on_the_cpu(function: Callable[[], Any], has_64_bits: bool = False) -> Any:
+    """Compile and run it now, outside the caller's traces, meshes and guards."""
+
+    def run() -> Any:
+        with jax.default_device(jax.local_devices(backend="cpu")[0]), jax.enable_x64(has_64_bits):
+            return jax.device_get(jax.jit(function).lower().compile()())
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
 
 
 def pin_row_major(array: Array) -> Array:

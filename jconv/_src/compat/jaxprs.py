@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jconv._src.compat import run_on_the_cpu
 from jconv._src.compat.primitives import wide_enough
 from jconv._src.compat.private import COMPILER
 
@@ -14,6 +15,7 @@ Equation = Any
 Atom = Any  # A variable or a literal.
 
 _CALLS = ("custom_jvp_call", "custom_vjp_call", "closed_call", "eval_jaxpr")
+_PLACINGS = ("pvary", "reshard", "sharding_constraint", "mesh_cast")
 # Primitives that lower their jaxprs as ordinary code, unlike a Pallas kernel or a reducer.
 CONTROL_FLOW = {
     *_CALLS,
@@ -61,6 +63,25 @@ def evaluate(
     unnamed = COMPILER.DebugInfo("jconv", "jconv", None, None)
     jaxpr = COMPILER.Jaxpr([], list(known), list(results), list(equations), debug_info=unnamed)
     return COMPILER.eval_jaxpr(jaxpr, [], *known.values())
+
+
+def compute_now(equations: Sequence[Equation], results: Sequence[Atom]) -> list[Any]:
+    """Of equations that read no input, by XLA as in their program, but on one device."""
+
+    def run() -> list[Any]:
+        values: dict[Atom, Any] = {}
+        for e in equations:
+            arrays = [
+                jax.numpy.asarray(a.val, a.aval.dtype) if is_literal(a) else values[a]
+                for a in e.invars
+            ]
+            params = {name: None if "sharding" in name else v for name, v in e.params.items()}
+            made = arrays if e.primitive.name in _PLACINGS else e.primitive.bind(*arrays, **params)
+            values.update(zip(e.outvars, jax.tree.leaves(made), strict=True))
+        return [values[atom] for atom in results]
+
+    atoms = [atom for e in equations for atom in (*e.invars, *e.outvars)]
+    return run_on_the_cpu(run, any(atom.aval.dtype.itemsize == 8 for atom in atoms))
 
 
 def plain_body(equation: Equation) -> Jaxpr | None:

@@ -139,13 +139,21 @@ def lowering_in(platform: str | None, axes: Any, exporting: bool) -> Lowering:
     )
 
 
+class Curved(NamedTuple):
+    """For an op whose result varies with the array in which it is not linear."""
+
+    tangent: Callable[..., Array]  # Of the call, that array's tangent, and all arrays.
+    plain: Callable[..., Array]  # The op in lax.
+
+
 def define_linear(
     primitive: Primitive,
     linear: Sequence[bool],
     bind: Callable[..., Array],
     adjoint: Callable[..., Array],
+    curved: Curved | None = None,
 ) -> None:
-    """Declare `bind(call, *arrays)` linear in some arrays and flat in the others.
+    """Declare `bind(call, *arrays)` linear in some arrays and flat or `curved` in the others.
 
     `adjoint` is the same function with a VJP.
     """
@@ -169,14 +177,16 @@ def define_linear(
         return [gradient if i == index else None for i in range(len(arrays))]
 
     def taylor(arrays: Any, series: Any, *, call: Any) -> Any:
+        if curved:
+            return JET.jet(partial(curved.plain, call), arrays, series, factorial_scaled=False)
         if sum(linear) == 2:
             return JET._bilinear_taylor_rule(primitive, arrays, series, call=call)
         return bind(call, *arrays), [bind(call, term, *arrays[1:]) for term in series[0]]
 
     _jet_rules[primitive] = taylor
-    PRIMITIVES.defjvp(
-        primitive, *(partial(tangent, i) if flag else None for i, flag in enumerate(linear))
-    )
+    other = curved and _keeping_64_bits(lambda *arrays, call: curved.tangent(call, *arrays))
+    rules = [partial(tangent, index) if flag else other for index, flag in enumerate(linear)]
+    PRIMITIVES.defjvp(primitive, *rules)
     PRIMITIVES.primitive_transposes[primitive] = _keeping_64_bits(transpose)
 
 

@@ -13,8 +13,9 @@ from jconv._src.core.geometry import Ints, Pair, ceil_div, extent
 # -inf, and a later cell takes over from a NaN.
 Reduction = Literal["max", "lax_max", "sum", "mean"]
 # "pool" makes the windows from the image, and "pick" their tangent from the image's. "spread" makes
-# the image's cotangent from the windows'. The last two of a maximum also take the image.
-PoolOp = Literal["pool", "pick", "spread"]
+# the image's cotangent from the windows'. The last two of a maximum also take the image. "find"
+# makes the index of each window's maximum, flat over the pooled axes.
+PoolOp = Literal["pool", "pick", "spread", "find"]
 CELLS_PER_BLOCK = 32  # A float32 sum of no more is within 2e-6 of the sum of their magnitudes.
 
 
@@ -63,6 +64,11 @@ class Span:
         """The most taps that a window has."""
         longest = ceil_div(self.stride + self.shares - 1, self.shares) + self.overhang
         return ceil_div(longest, self.dilation)
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether all windows have one length and one stride, known when tracing."""
+        return self.shares == 1 and not is_symbolic(self.stride)
 
     @property
     def padding(self) -> Pair:
@@ -123,6 +129,10 @@ class PoolProblem:
     @property
     def windows_shape(self) -> Ints:
         return self.pooling.shape(self.image_shape, of_image=False)
+
+    @property
+    def result_dtype(self) -> np.dtype:
+        return np.dtype(np.int32) if self.op == "find" else self.dtype
 
     @property
     def result_shape(self) -> Ints:

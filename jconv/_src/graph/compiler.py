@@ -17,8 +17,9 @@ from jconv._src.compat.primitives import Lowering
 from jconv._src.graph.capture import CONVOLUTION, LAX_WORK, translation
 from jconv._src.graph.fold import fold
 from jconv._src.graph.graph import Graph
-from jconv._src.graph.nodes import differs_from_lax, has_a_plan, product_of
+from jconv._src.graph.nodes import differs_from_lax, has_a_plan, product_of, sampling_of
 from jconv._src.graph.partition import partition
+from jconv._src.graph.resizes import RESIZE_WORK, is_resize, take_resizes
 
 after_each_pass: list[Callable[[Graph], None]] = []  # The tests put the verifier here.
 _is_enabled = False
@@ -65,6 +66,11 @@ class _Place(NamedTuple):
     calls: float  # Of kernels in one run of the program, if all lay here.
     in_loop: bool = False
     is_loop_body: bool = False
+    in_resize: bool = False
+
+    def known(self, own: Marks) -> options.Options:
+        """The options of a node here that has these marks."""
+        return own.options._replace(calls=self.calls, in_loop=self.in_loop)
 
     def within(self, node: Equation) -> "_Place":
         """That of a node's jaxprs."""
@@ -73,7 +79,13 @@ class _Place(NamedTuple):
         is_endless = name in ("while", "custom_linear_solve") or is_symbolic(length)
         repeats = inf if is_endless else max(1, length)
         loops = repeats > (node.params.get("unroll", 1) or repeats)
-        return _Place(own, self.calls * repeats, self.in_loop or loops, loops)
+        return _Place(
+            own,
+            self.calls * repeats,
+            self.in_loop or loops,
+            loops,
+            self.in_resize or is_resize(node),
+        )
 
 
 class Compilation:
@@ -83,6 +95,7 @@ class Compilation:
         self.lowerings = lowerings
         # For the result of each node that stays with lax: why, or jconv's node that lost to it.
         self.left: dict[Atom, str | Equation] = {}
+        self._resizing: dict[Atom, options.Options] = {}  # By the results of a resize's nodes.
         self._compiled = cache(self._compile)
         self._calls_in = cache(self._count_calls)
 
@@ -91,15 +104,21 @@ class Compilation:
         outer = Marks(options.current.value, _is_enabled and is_for_a_cpu)
         return self._compiled(jaxpr, _Place(outer, self._calls_in(jaxpr, outer)))
 
+    @property
+    def _takes_resizes(self) -> bool:
+        """Only a kernel beats the products that they are."""
+        return [(low.platform, low.exporting) for low in self.lowerings] == [("cpu", False)]
+
     def _count_calls(self, jaxpr: Jaxpr, outer: Marks) -> int:
-        """The convolutions and poolings that are to be taken over, with each loop's once."""
+        """The convolutions, poolings and resizes to be taken over, with each loop's once."""
         return sum(self._calls_at(node, outer) for node in jaxprs.opened(jaxpr).eqns)
 
     def _calls_at(self, node: Equation, outer: Marks) -> int:
         if node.primitive.name in jaxprs.CONTROL_FLOW:
             own = marks_of(node, outer)
-            return sum(self._calls_in(inner, own) for inner in jaxprs.inner_jaxprs(node))
-        is_work = node.primitive.name in LAX_WORK or product_of(node) is not None
+            inside = sum(self._calls_in(inner, own) for inner in jaxprs.inner_jaxprs(node))
+            return inside + (is_resize(node) and own.is_accelerated and self._takes_resizes)
+        is_work = node.primitive.name in LAX_WORK or bool(product_of(node) or sampling_of(node))
         return is_work and marks_of(node, outer).is_accelerated
 
     def _compile(self, jaxpr: Jaxpr, place: _Place) -> Jaxpr:
@@ -107,6 +126,8 @@ class Compilation:
             return jaxpr
         capture = partial(Graph.rewritten, rule=partial(self._capture, place))
         passes: list[Callable[[Graph], Graph]] = [capture, fold]
+        if self._takes_resizes:
+            passes.append(partial(take_resizes, wanted=self._resizing, lowering=self.lowerings[0]))
         if len(self.lowerings) == 1:
             passes.append(
                 partial(partition, lowering=self.lowerings[0], is_loop=place.is_loop_body)
@@ -121,6 +142,10 @@ class Compilation:
     def _capture(self, place: _Place, graph: Graph, node: Equation) -> Sequence[Atom]:
         """Inline calls, so that neighbours meet, compile other bodies, and take over lax's work."""
         name = node.primitive.name
+        if place.in_resize and name in RESIZE_WORK and not marks.is_annotated(node):
+            own = marks_of(node, place.marks)
+            if own.is_accelerated and own.options.native:
+                self._resizing[node.outvars[0]] = place.known(own)
         if (name not in jaxprs.CONTROL_FLOW and name not in LAX_WORK) or marks.is_annotated(node):
             return graph.add(node)
         inside = place.within(node)
@@ -129,8 +154,7 @@ class Compilation:
         if name in jaxprs.CONTROL_FLOW:
             return graph.add(jaxprs.with_inner_jaxprs(node, lambda j: self._compiled(j, inside)))
         if inside.marks.is_accelerated:
-            known = inside.marks.options._replace(calls=place.calls, in_loop=place.in_loop)
-            with options.current(known):
+            with options.current(place.known(inside.marks)):
                 return self._take_over(graph, node)
         return graph.add(node)
 

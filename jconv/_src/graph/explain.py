@@ -16,11 +16,12 @@ from jconv._src.core.formula import Formula
 from jconv._src.core.geometry import Ints
 from jconv._src.core.plan import Plan
 from jconv._src.graph.compiler import Compilation
-from jconv._src.graph.nodes import plan_of, product_of
+from jconv._src.graph.nodes import plan_of, product_of, sampling_of
 from jconv._src.graph.show import part_names
 from jconv._src.primitives.linear_op import PREFIX
 from jconv._src.primitives.pooling import PoolCall
 from jconv._src.primitives.regions import Product
+from jconv._src.primitives.sampling import SamplingCall
 
 
 class _Fields(NamedTuple):
@@ -113,7 +114,7 @@ def _record(node: Equation, compilation: Compilation) -> Record | None:
     if isinstance(verdict, str):
         return _left_to_lax(node).because(f"left to lax, as {verdict}")
     node, product = verdict, product_of(verdict)
-    call = product.call if product else node.params.get("call")
+    call = product.call if product else sampling_of(node) or node.params.get("call")
     if not node.primitive.name.startswith(PREFIX) or not getattr(call, "name", None):
         return None
     plan, shapes = plan_of(node, compilation.lowerings[0]), _shapes(node)
@@ -123,6 +124,13 @@ def _record(node: Equation, compilation: Compilation) -> Record | None:
         name = f"{call.name}{'_grad' * (call.op == 'spread')}"
         flops = prod(call.problem(shapes[0]).windows_shape) * call.pooling.taps
         return Record(name, shapes, flops, plan.algorithm).because(plan.reason, plan)
+    if plan and isinstance(call, SamplingCall):
+        problem = call.problem(*(atom.aval for atom in node.invars[: call.arity]))
+        shapes = *shapes[: call.arity], problem.result_shape
+        record = Record(
+            f"{call.name}{'_grad' * call.transposed}", shapes, 2 * problem.products, plan.algorithm
+        )
+        return record.because(_with_fused(call.epilogue, plan), plan)
     op = node.primitive.name.removeprefix(PREFIX)
     adds = op in ("fold", "pad_grad")
     record = Record(op, shapes, prod(shapes[0]) if adds else 0, "add" if adds else "copy")
@@ -151,5 +159,9 @@ def _convolution(node: Equation, product: Product, plan: Plan) -> Record:
     record = Record(
         f"{call.name}{gradient * (op != call.forward_op)}", shapes, flops, plan.algorithm
     )
-    fused = ", ".join(part_names(call.epilogue)) if isinstance(call.epilogue, Formula) else ""
-    return record.because(f"fused {fused}; {plan.reason}" if fused else plan.reason, plan)
+    return record.because(_with_fused(call.epilogue, plan), plan)
+
+
+def _with_fused(epilogue: Any, plan: Plan) -> str:
+    fused = ", ".join(part_names(epilogue)) if isinstance(epilogue, Formula) else ""
+    return f"fused {fused}; {plan.reason}" if fused else plan.reason

@@ -1,4 +1,4 @@
-"""Read the elementwise nodes that follow a convolution as a Formula."""
+"""Read the elementwise nodes that follow a kernel as a Formula."""
 
 from collections.abc import Iterator
 from functools import reduce
@@ -42,7 +42,7 @@ def _keeps_order(node: Equation) -> bool:
 class FormulaReader:
     """Grows a formula by one node at a time.
 
-    Each value holds the cells of the convolution's result in their order, in any shape.
+    Each value holds the cells of the kernel's result in their order, in any shape.
     """
 
     def __init__(
@@ -53,7 +53,9 @@ class FormulaReader:
         self.graph, self.dtype = graph, dtype
         self.shape, self.channel_axis = result.aval.shape, channel_axis
         self.terms, self.operands = list(formula.terms), list(formula.operands)
-        self.atoms: list[Atom] = list(head.invars[2:])  # One for each operand.
+        self.atoms: list[Atom] = head.invars[
+            len(head.invars) - len(self.operands) :
+        ]  # One for each operand.
         self.numbers = {result: len(self.terms)}  # Of the values that depend on the sums.
         self.is_rounded = False  # A kernel rounds as it stores, so no term can follow.
 
@@ -119,7 +121,7 @@ class FormulaReader:
         return self._term(OPERAND)
 
     def _axes(self, sizes: Ints, shape: Ints) -> Ints:
-        """Those of the convolution's result along which an operand varies. Kernels read two kinds.
+        """Those of the kernel's result along which an operand varies. Kernels read two kinds.
 
         `sizes` is the operand's shape, in an operation of this `shape`.
         """

@@ -13,6 +13,7 @@ from jconv._src.primitives.convolutions import OPS, ConvCall
 from jconv._src.primitives.linear_op import PREFIX
 from jconv._src.primitives.pooling import PoolCall
 from jconv._src.primitives.regions import Product, Region
+from jconv._src.primitives.sampling import SamplingCall
 
 
 def product_of(node: Equation) -> Product | None:
@@ -24,6 +25,14 @@ def product_of(node: Equation) -> Product | None:
         return None
     op: Any = node.primitive.name.removeprefix(PREFIX)
     return Product(op if op in OPS else call.forward_op, call)
+
+
+def sampling_of(node: Equation) -> SamplingCall | None:
+    """Likewise, for a resampling, a warp or an unpooling."""
+    call = node.params.get("call")
+    if isinstance(call, Region):
+        return call.as_sampling()
+    return call if isinstance(call, SamplingCall) else None
 
 
 def target_at(node: Equation, lowering: Lowering) -> Target:
@@ -49,15 +58,18 @@ def differs_from_lax(node: Equation, lowering: Lowering) -> bool:
 
 
 def has_a_plan(node: Equation) -> bool:
-    return isinstance(node.params.get("call"), ConvCall | PoolCall)
+    return isinstance(node.params.get("call"), ConvCall | PoolCall | SamplingCall)
 
 
 def plan_of(node: Equation, lowering: Lowering) -> Plan | None:
-    """The one that it will get when it is lowered, if it is a convolution or a pooling."""
+    """The one that it will get when it is lowered, if it is one of jconv's ops that have plans."""
     types = [atom.aval for atom in node.invars]
     if product := product_of(node):
         call = replace(product.call, target=target_at(node, lowering))
         return call.plan(call.problem(product.op, *types[:2]))
+    if sampling := sampling_of(node):
+        sampling = replace(sampling, target=target_at(node, lowering))
+        return sampling.plan(sampling.problem(*types[: sampling.arity]))
     if isinstance(pooling := node.params.get("call"), PoolCall):
         pooling = replace(pooling, target=target_at(node, lowering))
         return pooling.plan(pooling.problem(types[0].shape))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jconv._src.compat import jaxprs
@@ -16,8 +17,30 @@ from jconv._src.core.formula import IDENTITY, Formula
 from jconv._src.graph.fold import constant_of, unmoved
 from jconv._src.graph.formulas import FormulaReader, UnfusableError
 from jconv._src.graph.graph import Graph
-from jconv._src.graph.nodes import is_native, product_of, target_at
+from jconv._src.graph.nodes import is_native, product_of, sampling_of, target_at
+from jconv._src.primitives.convolutions import ConvCall
 from jconv._src.primitives.regions import Product, Region, partial_sums
+from jconv._src.primitives.sampling import SamplingCall
+
+
+class Head(NamedTuple):
+    """A native kernel that can finish its own results."""
+
+    node: Equation
+    step: Product | SamplingCall  # Which makes the unrounded sums.
+    inputs: list[Atom]  # Of that step.
+    epilogue: Formula  # What the node has fused already.
+    channel_axis: int
+
+    @property
+    def call(self) -> ConvCall | SamplingCall:
+        return self.step.call if isinstance(self.step, Product) else self.step
+
+    def sums_alike_for(self, dtype: np.dtype) -> bool:
+        """Whether the sums keep their dtype if the result has this one."""
+        types, call = [atom.aval for atom in self.inputs], replace(self.call, dtype=dtype)
+        op = [self.step.op] if isinstance(self.step, Product) else []
+        return call.problem(*op, *types).sum_dtype == self.call.dtype
 
 
 class Fused(NamedTuple):
@@ -25,35 +48,39 @@ class Fused(NamedTuple):
 
     region: Region
     inputs: list[Atom]
-    head: Equation
+    head: Head
     result: Atom
 
-    def run(self, x: Array, w: Array, *arrays: Array) -> Array:
-        (product, formula), shape = self.region.steps, self.region.results[0].shape
-        assert isinstance(product, Product) and isinstance(formula, Formula)
+    def run(self, *arrays: Array) -> Array:
+        formula, shape, own = (
+            self.region.steps[-1],
+            self.region.results[0].shape,
+            len(self.head.inputs),
+        )
+        assert isinstance(formula, Formula)
         operands = [
             array.reshape(shape)
             if len(operand.axes) > 1
-            else jnp.broadcast_to(array.ravel(), shape[operand.axes[0]]).astype(product.call.dtype)
-            for operand, array in zip(formula.operands, arrays, strict=True)
+            else jnp.broadcast_to(array.ravel(), shape[operand.axes[0]]).astype(
+                self.head.call.dtype
+            )
+            for operand, array in zip(formula.operands, arrays[own:], strict=True)
         ]
-        return self.region(x, w, *operands)[0].reshape(self.result.aval.shape)
+        return self.region(*arrays[:own], *operands)[0].reshape(self.result.aval.shape)
 
 
 class _Partition:
-    """Grows a region from each convolution in turn. It edits the graph's comparisons in place."""
+    """Grows a region from each head in turn. It edits the graph's comparisons in place."""
 
     def __init__(self, graph: Graph, is_loop: bool) -> None:
         self.graph, self.users = graph, graph.users
         self.taken = {len(graph.nodes)}  # The index that stands for the graph's outputs.
         self.carried = set(jaxprs.variables([unmoved(graph, a) for a in graph.outputs if is_loop]))
 
-    def grow(self, head: Equation, product: Product) -> Fused | None:
+    def grow(self, head: Head) -> Fused | None:
         """The longest run of users that ends in a single value."""
-        (op, call), (sums,), types = product, head.outvars, [a.aval for a in head.invars[:2]]
-        dtype = call.problem(op, *types).sum_dtype
-        bare = Product(op, replace(call, dtype=dtype, epilogue=IDENTITY))
-        reader = FormulaReader(self.graph, head, call.epilogue, call.geometry.channel_axis, dtype)
+        (sums,), call = head.node.outvars, head.call
+        reader = FormulaReader(self.graph, head.node, head.epilogue, head.channel_axis, call.dtype)
         values, members, found, kept = [sums], set[int](), None, set[int]()
         while waiting := set().union(*(self.users[value] for value in values)) - members:
             if (index := min(waiting)) in self.taken:
@@ -66,13 +93,13 @@ class _Partition:
             self._compare_the_result(reader, index, values)
             values = [value for value in values if self.users[value] - members]
             (result,) = self.graph.nodes[index].outvars
-            is_last = reader.numbers[result] == len(reader.terms) > len(call.epilogue.terms)
+            is_last = reader.numbers[result] == len(reader.terms) > len(head.epilogue.terms)
             if not values and is_last and result.aval.dtype != bool:
-                rounded = replace(call, dtype=result.aval.dtype)
-                inputs = [*head.invars[:2], *reader.atoms]
-                is_exact = rounded.problem(op, *types).sum_dtype == dtype
-                if is_exact and not self._needs_a_copy(inputs, result):
-                    steps = bare, Formula(tuple(reader.terms), tuple(reader.operands))
+                inputs = [*head.inputs, *reader.atoms]
+                if head.sums_alike_for(result.aval.dtype) and not self._needs_a_copy(
+                    inputs, result
+                ):
+                    steps = head.step, Formula(tuple(reader.terms), tuple(reader.operands))
                     kind = jax.ShapeDtypeStruct(sums.aval.shape, result.aval.dtype)
                     region = Region(steps, (kind,), call.options)
                     found = Fused(region, inputs, head, result)
@@ -105,14 +132,22 @@ class _Partition:
                         self.graph.set_inputs(user, [result, node.invars[1]])
 
 
-def _native_product(node: Equation, lowering: Lowering) -> Product | None:
+def _head(node: Equation, lowering: Lowering) -> Head | None:
     """XLA fuses what follows its own forms by itself."""
-    product, result = product_of(node), node.outvars[0].aval if node.outvars else None
-    if product is None or result is None or product.op == "weight_grad":
+    product, sampling = product_of(node), sampling_of(node)
+    if product and product.op != "weight_grad" and not product.call.dequantizes:
+        (op, call), inputs = product, node.invars[:2]
+        dtype = call.problem(op, *(atom.aval for atom in inputs)).sum_dtype
+        bare = Product(op, replace(call, dtype=dtype, epilogue=IDENTITY))
+        head = Head(node, bare, inputs, call.epilogue, call.geometry.channel_axis)
+    elif sampling and sampling.fuses:
+        p = sampling.problem(*(atom.aval for atom in node.invars))
+        head = Head(
+            node, replace(sampling, dtype=p.sum_dtype), node.invars, IDENTITY, p.channel_axis
+        )
+    else:
         return None
-    if product.call.dequantizes or result.dtype.name not in FLOATS:
-        return None
-    return product if is_native(node, lowering) else None
+    return head if node.outvars[0].aval.dtype.name in FLOATS and is_native(node, lowering) else None
 
 
 def _sum_region(graph: Graph, node: Equation, lowering: Lowering) -> Region | None:
@@ -132,10 +167,8 @@ def _sum_region(graph: Graph, node: Equation, lowering: Lowering) -> Region | No
 
 def partition(graph: Graph, lowering: Lowering, is_loop: bool) -> Graph:
     growth = _Partition(graph, is_loop)
-    heads = [
-        (node, product) for node in graph.nodes if (product := _native_product(node, lowering))
-    ]
-    layers = {fused.result: fused for head in heads if (fused := growth.grow(*head))}
+    heads = [head for node in graph.nodes if (head := _head(node, lowering))]
+    layers = {fused.result: fused for head in heads if (fused := growth.grow(head))}
     sums = {
         n.outvars[0]: region for n in graph.nodes if (region := _sum_region(graph, n, lowering))
     }
@@ -143,7 +176,7 @@ def partition(graph: Graph, lowering: Lowering, is_loop: bool) -> Graph:
     def rule(parted: Graph, node: Equation) -> Sequence[Atom]:
         result = node.outvars[0] if node.outvars else None
         if fused := layers.get(result):
-            return parted.call(fused.run, parted.successors(fused.inputs), fused.head)
+            return parted.call(fused.run, parted.successors(fused.inputs), fused.head.node)
         return parted.call(sums[result], node.invars, node) if result in sums else parted.add(node)
 
     return graph.rewritten(rule)

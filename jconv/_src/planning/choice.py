@@ -2,27 +2,37 @@
 
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from math import inf, prod
+
+from jax import Array
 
 from jconv._src.backends.native.limits import why_not_native
 from jconv._src.backends.native.runtime.startup import native_cpu
 from jconv._src.backends.splitting import in_shorter_parts
 from jconv._src.backends.xla import costs, fft
 from jconv._src.backends.xla import pooling as xla_pooling
+from jconv._src.backends.xla import resampling as xla_resampling
 from jconv._src.core import rates
 from jconv._src.core.plan import Algorithm, Plan
 from jconv._src.core.pooling import PoolProblem
 from jconv._src.core.problem import PRODUCTS_PER_BLOCK, Problem, nominal
+from jconv._src.core.resampling import ResampleProblem
 from jconv._src.core.target import Target
+from jconv._src.core.warping import IndexedProblem, WarpProblem
 from jconv._src.errors import BadValueError
 from jconv._src.options import Options
 from jconv._src.planning.algorithms import XLA, by_name, native
 
 FAR_FASTER = 4
 XLA_IS_CHEAPER = "XLA's own is estimated to be cheaper"
+_GATHERS: dict[type, tuple[str, Callable[..., Array]]] = {
+    ResampleProblem: ("gather", xla_resampling.resample),
+    WarpProblem: ("gather", xla_resampling.warp),
+    IndexedProblem: ("scatter", xla_resampling.unpool),
+}
 
 
 def choose(p: Problem, target: Target, demanded: str | None, options: Options) -> Plan:
@@ -80,6 +90,16 @@ def choose_row_sums(p: PoolProblem, target: Target, options: Options) -> Plan | 
     if isinstance(plan, str) or _xla_wins(costs.column_sum_cycles(p), plan, options):
         return None
     return plan
+
+
+def choose_sampling(p: ResampleProblem | IndexedProblem, target: Target, options: Options) -> Plan:
+    from jconv._src.backends.native import sampling
+
+    plan = sampling.plan(p, _permitted(target, options))
+    if isinstance(plan, Plan) and not _xla_wins(costs.gathering_cycles(p), plan, options):
+        return plan
+    name, recipe = _GATHERS[type(p)]
+    return Plan(name, "xla", recipe, plan if isinstance(plan, str) else XLA_IS_CHEAPER)
 
 
 def _xla_wins(cycles: float, native_plan: Plan, options: Options) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from jconv._src import compat
-from jconv._src.compat.primitives import Lowering, define_linear, define_primitive
+from jconv._src.compat.primitives import Curved, Lowering, define_linear, define_primitive
 from jconv._src.core.geometry import Ints
 from jconv._src.core.target import UNKNOWN_TARGET, Target
 from jconv._src.errors import check_size
@@ -50,13 +50,14 @@ class LinearOp:
         vmapped: Callable[[Any, Sequence[Array], MappedAxes], tuple[Array, int]],
         *,
         linear: Sequence[bool],
+        curved: Curved | None = None,
     ) -> None:
         self.defvjp = rule.defvjp
         self._rule, self._result_shape, self._vmapped = rule, result_shape, vmapped
         self._primitive = define_primitive(
             PREFIX + rule.fun.__name__, self._result_type, self._lower, self._batch
         )
-        define_linear(self._primitive, linear, self, rule)
+        define_linear(self._primitive, linear, self, rule, curved)
 
     def __call__(self, call: Call, *arrays: Array) -> Array:
         return self._primitive.bind(*compat.vary_alike(arrays), call=call)

@@ -41,6 +41,8 @@ def pool(call: PoolCall, *arrays: Array) -> Array:
     """Any op of a pooling, on the operands that PoolOp lists."""
     if not call.pooling.is_max:
         return _sums(call, *arrays)
+    if call.op == "find":
+        return _maxima.bind(lax.stop_gradient(*arrays), call=call)
     return _maxima.bind(*arrays, call=call) if call.op == "pool" else _choices(call, *arrays)
 
 
@@ -96,7 +98,9 @@ def pool_choices(call: PoolCall, array: Array, image: Array) -> Array:
 _sums, _choices = _linear(pool_sums, (True,)), _linear(pool_choices, (True, False))
 _maxima = define_primitive(
     PREFIX + "pool_maxima",
-    lambda x, *, call: result_type(x, _result_shape(call, x.shape), call.dtype),
+    lambda x, *, call: result_type(
+        x, _result_shape(call, x.shape), call.problem(x.shape).result_dtype
+    ),
     lambda lowering, call, x: _run(replace(call, target=target_of(lowering)), x),
     lambda arrays, axes, *, call: _vmapped(call, arrays, axes),
 )

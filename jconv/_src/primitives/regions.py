@@ -25,6 +25,7 @@ from jconv._src.planning.choice import choose_row_sums
 from jconv._src.planning.targets import target_of
 from jconv._src.primitives.convolutions import ConvCall, run
 from jconv._src.primitives.linear_op import PREFIX, result_type
+from jconv._src.primitives.sampling import SamplingCall
 
 REGION = PREFIX + "region"
 ROWS_PER_SUM = 64
@@ -41,7 +42,7 @@ class Product(NamedTuple):
 class Region:
     """Each step reads the one before it and operands of its own. The last makes the results."""
 
-    steps: tuple[Product | Formula, ...]
+    steps: tuple[Product | SamplingCall | Formula, ...]
     results: tuple[jax.ShapeDtypeStruct, ...]
     options: Options
 
@@ -61,14 +62,26 @@ class Region:
                 return Product(op, replace(call, epilogue=formula, dtype=self.results[0].dtype))
         return None
 
+    def as_sampling(self) -> SamplingCall | None:
+        """Likewise."""
+        match self.steps:
+            case (SamplingCall() as call, Formula(results=(Result(summed=()),)) as formula):
+                return replace(call, epilogue=formula, dtype=self.results[0].dtype)
+        return None
+
     def run(self, target: Target, *arrays: Array) -> list[Array]:
         """Steps that no kernel joins run one after the other."""
         if layer := self.as_layer():
             return [run(layer.op, replace(layer.call, target=target), *arrays)]
+        if sampling := self.as_sampling():
+            return [replace(sampling, target=target).run(*arrays)]
         values, unread = [arrays[0]], list(arrays[1:])
         for step in self.steps:
             if isinstance(step, Product):
                 values = [run(step.op, replace(step.call, target=target), values[0], unread.pop(0))]
+            elif isinstance(step, SamplingCall):
+                others = [unread.pop(0) for _ in range(1, step.arity)]
+                values = [replace(step, target=target).run(values[0], *others)]
             else:
                 operands = [unread.pop(0) for _ in step.operands]
                 values = self._evaluate(step, target, values[0], operands)

@@ -7,7 +7,6 @@ from math import inf
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
 
 from jconv._src.backends.native.codegen.spelling import spelled
@@ -23,6 +22,7 @@ from jconv._src.backends.native.steps.view import View
 from jconv._src.backends.splitting import in_shorter_parts, with_one_axis_fewer
 from jconv._src.core import rates
 from jconv._src.core.formula import Formula
+from jconv._src.core.geometry import Ints
 from jconv._src.core.plan import Plan, Zeros
 from jconv._src.core.problem import Problem
 from jconv._src.core.target import Cpu, Target
@@ -39,16 +39,14 @@ class Native:
 
     def program(self) -> Program:
         p, form = self.problem, self.schedule.form
-        numbers: list[float] = []
+        numbers: Ints = ()
         if isinstance(p.epilogue, Formula):
-            epilogue, numbers = spelled(p.epilogue)
+            epilogue, numbers = spelled(p.epilogue, p.sum_dtype)
             p = replace(p, epilogue=epilogue)
         if form.view.problem != p:
             form = replace(form, view=replace(form.view, problem=p))
         program = type(self.schedule)(form, self.schedule.tile).for_this_machine().program()
-        with np.errstate(over="ignore"):
-            bits = np.array(numbers, p.sum_dtype).view(f"i{p.sum_dtype.itemsize}")
-        return replace(program, numbers=tuple(bits.tolist()))
+        return replace(program, numbers=numbers)
 
     @property
     def needs_symmetric_weights(self) -> bool:

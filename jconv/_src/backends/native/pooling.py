@@ -23,7 +23,7 @@ class NativePool:
 
     def __call__(self, p: PoolProblem, target: Target, *arrays: Array) -> Array:
         program = self.schedule.for_this_machine().program()
-        return program(jax.ShapeDtypeStruct(p.result_shape, p.dtype), *arrays)
+        return program(jax.ShapeDtypeStruct(p.result_shape, p.result_dtype), *arrays)
 
 
 def plan(p: PoolProblem, target: Target) -> Plan | str:
@@ -33,6 +33,8 @@ def plan(p: PoolProblem, target: Target) -> Plan | str:
         return "a size is symbolic"
     if p.dtype.name not in FLOATS:
         return f"there is no native kernel for {p.dtype}"
+    if p.op == "find" and p.dtype == "float64":
+        return "its indices do not fill the lanes of float64"
     if p.op == "pick" or len(p.pooling.spans) > 3 or 0 in (*p.image_shape, *p.windows_shape):
         return "there is no native kernel for an empty array, over three axes, or forward mode"
     return _cheapest(p, target.native)

@@ -10,7 +10,9 @@ from jconv._src import compat
 from jconv._src.core import rates
 from jconv._src.core.pooling import PoolProblem
 from jconv._src.core.problem import Problem
+from jconv._src.core.resampling import ResampleProblem
 from jconv._src.core.target import Target
+from jconv._src.core.warping import IndexedProblem
 
 
 def _products(p: Problem) -> int:
@@ -83,6 +85,11 @@ def pooling_cycles(p: PoolProblem) -> float:
     )
     per_tap = 2 * rates.XLA_SCALAR_CYCLES if is_plain else 1 / rates.XLA_TAPS_PER_CYCLE
     return max(streaming, results * (rates.XLA_WINDOW_CYCLES + pooling.taps * per_tap))
+
+
+def gathering_cycles(p: ResampleProblem | IndexedProblem) -> float:
+    """On a CPU."""
+    return (p.products + prod(p.result_shape)) * 2 * rates.XLA_SCALAR_CYCLES
 
 
 def column_sum_cycles(p: PoolProblem) -> float:

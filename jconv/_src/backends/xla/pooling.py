@@ -20,7 +20,9 @@ from jconv._src.core.target import Target
 
 def pool(p: PoolProblem, target: Target, first: Array, *image: Array) -> Array:
     if 0 in p.image_shape or 0 in p.windows_shape:
-        return jnp.zeros(p.result_shape, p.dtype)
+        return jnp.zeros(p.result_shape, p.result_dtype)
+    if p.op == "find":
+        return _find(p.pooling, first)
     if p.op == "pool" and p.pooling.is_max:
         combine = lax.max if p.pooling.reduction == "lax_max" else maximum
         return _reduce(p.pooling, first, _least(p.dtype), combine)
@@ -50,6 +52,11 @@ def _least(dtype: np.dtype) -> np.ndarray:
 
 def _reduce(pooling: Pooling, operand: Any, start: Any, combine: Any) -> Any:
     spans, ndim = pooling.spans, jax.tree.leaves(operand)[0].ndim
+    if not all(span.is_regular for span in spans):
+        for axis, span in zip(pooling.axes, spans, strict=True):
+            take = partial(jnp.take, indices=_uneven_windows(span)[0], axis=axis, mode="clip")
+            operand = lax.reduce(jax.tree.map(take, operand), start, combine, [axis + 1])
+        return operand
 
     def on_all_axes(name: str, neutral: Any) -> tuple[Any, ...]:
         values = [getattr(span, name) for span in spans]
@@ -69,15 +76,11 @@ def _sum(pooling: Pooling, x: Array) -> Array:
     """XLA adds the cells of a window one by one, but sums a whole axis in blocks."""
     spans = pooling.spans
     is_dilated = any(span.dilation > 1 for span in spans)  # Only lax's own sums are.
-    if is_dilated or (all(map(_is_regular, spans)) and not pooling.is_long_sum):
+    if is_dilated or (all(span.is_regular for span in spans) and not pooling.is_long_sum):
         return _divided(pooling, _reduce(pooling, x, np.zeros((), x.dtype), lax.add))
     for axis, span in zip(pooling.axes, spans, strict=True):
-        x = (_sum_regular_windows if _is_regular(span) else _sum_uneven_windows)(x, axis, span)
+        x = (_sum_regular_windows if span.is_regular else _sum_uneven_windows)(x, axis, span)
     return _divided(pooling, x)
-
-
-def _is_regular(span: Span) -> bool:
-    return span.shares == 1 and not is_symbolic(span.stride)
 
 
 def _sum_regular_windows(x: Array, axis: int, span: Span) -> Array:
@@ -119,12 +122,25 @@ def _along(values: Any, axis: int, ndim: int) -> Array:
     return jnp.asarray(values).reshape(*[1] * axis, *values.shape, *[1] * (ndim - axis - 1))
 
 
-def _sum_uneven_windows(x: Array, axis: int, span: Span) -> Array:
+def _uneven_windows(span: Span) -> tuple[Any, Any]:
+    """The cells of each, of which a short one repeats its last; and whether each is no repeat."""
     xp: Any = jnp if is_symbolic(span.size) else np
     windows = xp.arange(span.count)[:, None]
-    cells = span.start(windows) + xp.arange(span.kernel)[None]
-    inside = _along(cells < span.stop(windows), axis, x.ndim)
-    return jnp.where(inside, jnp.take(x, cells, axis, mode="clip"), 0).sum(axis + 1)
+    cells, last = span.start(windows) + xp.arange(span.kernel)[None], span.stop(windows) - 1
+    return xp.minimum(cells, last), cells <= last
+
+
+def _sum_uneven_windows(x: Array, axis: int, span: Span) -> Array:
+    cells, inside = _uneven_windows(span)
+    windows = jnp.take(x, cells, axis, mode="clip")
+    return jnp.where(_along(inside, axis, x.ndim), windows, 0).sum(axis + 1)
+
+
+def _find(pooling: Pooling, x: Array) -> Array:
+    first, end = pooling.axes.start, pooling.axes.stop
+    cells = lax.broadcasted_iota(np.int32, lax.collapse(x, first, end).shape, first)
+    nowhere = np.int32(np.iinfo(np.int32).max)
+    return _reduce(pooling, (x, cells.reshape(x.shape)), (_least(x.dtype), nowhere), _winner)[1]
 
 
 def _pick(pooling: Pooling, x: Array, tangent: Array) -> Array:
@@ -133,10 +149,7 @@ def _pick(pooling: Pooling, x: Array, tangent: Array) -> Array:
         largest = partial(_reduce, pooling, start=_least(x.dtype), combine=lax.max)
         return jax.jvp(largest, (x,), (tangent,))[1]
     first, end = pooling.axes.start, pooling.axes.stop
-    flat = lax.collapse(tangent, first, end)
-    cells = lax.broadcasted_iota(np.int32, flat.shape, first).reshape(x.shape)
-    nowhere = np.int32(np.iinfo(np.int32).max)
-    _, winners = _reduce(pooling, (x, cells), (_least(x.dtype), nowhere), _winner)
+    flat, winners = lax.collapse(tangent, first, end), _find(pooling, x)
     picked = jnp.take_along_axis(flat, lax.collapse(winners, first, end), first, "fill", 0)
     return picked.reshape(winners.shape)
 

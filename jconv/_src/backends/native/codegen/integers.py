@@ -92,7 +92,7 @@ class IntegerVectors(Vectors):
             return fields
         return (fields.view("i16") - (self.zero_point_bytes.view("i16") & 0xFF)).view("i32")
 
-    def _widen(self, raw: Value, dtype: str) -> Value:
+    def widen(self, raw: Value, dtype: str) -> Value:
         """One value to a lane. The upper half of its weight is 0, so its own does not count."""
         return (
             raw

@@ -2,15 +2,18 @@
 
 from typing import Any
 
+import numpy as np
+
 from jconv._src.core.activations import Clip, LeakyRelu
 from jconv._src.core.formula import CONSTANT, NUMBER, OPERAND, Formula, Result, Term
+from jconv._src.core.geometry import Ints
 
 _CLIPS = {"relu": Clip(0, float("inf")), "relu6": Clip(0, 6)}
 _WITH_A_NUMBER = {"max": "at_least", "min": "at_most"}
 
 
-def spelled(formula: Formula) -> tuple[Formula, list[float]]:
-    """The formula with only zeros for constants, and the other numbers in their order."""
+def spelled(formula: Formula, dtype: np.dtype) -> tuple[Formula, Ints]:
+    """The formula with only zeros for constants, and the bits of the other numbers."""
     terms: list[Term] = []
     numbers: list[float] = []
 
@@ -41,4 +44,6 @@ def spelled(formula: Formula) -> tuple[Formula, list[float]]:
     operands = [term(OPERAND) for _ in formula.operands]
     (result,) = formula.run(0, operands, constant, operate)
     results = (Result(-1 if result == len(terms) else result),)
-    return Formula(tuple(terms), formula.operands, results), numbers
+    with np.errstate(over="ignore"):
+        bits = np.array(numbers, dtype).view(f"i{dtype.itemsize}")
+    return Formula(tuple(terms), formula.operands, results), tuple(bits.tolist())

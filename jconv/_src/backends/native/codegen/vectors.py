@@ -97,6 +97,14 @@ class Vectors:
     def broadcast(self, pointer: Pointer) -> Value:
         return pointer.load().splat(self.lanes)
 
+    def gather(self, pointer: Pointer, offsets: Pointer) -> Value:
+        """Lane by lane, which on many CPUs is quicker than their own instruction."""
+        raw = self.f.literal(Type(pointer.element, self.lanes), 0)
+        for lane in range(self.lanes):
+            cell = pointer[self.f.word(offsets[lane])]
+            raw = self.f.value(raw.type, f"insertelement {raw}, {cell}, i32 {lane}")
+        return self.widen(raw, pointer.dtype)
+
     def read(
         self,
         pointer: Pointer,
@@ -108,7 +116,7 @@ class Vectors:
 
         A false `exists` empties the part. Without a part, `lanes * pitch` elements must be there.
         """
-        return self._widen(self._runs(pointer, part, pitch, exists), pointer.dtype)
+        return self.widen(self._runs(pointer, part, pitch, exists), pointer.dtype)
 
     def _runs(
         self, pointer: Pointer, part: Lanes | None, pitch: Operand, exists: Operand, run: int = 1
@@ -162,7 +170,7 @@ class Vectors:
         first, size = (f.word(n).cast("trunc", "i32") for n in cells)
         mask = (f.literal(Type("i32", count), range(count)) + first).is_below(size)
         raw = pointer.load(count, mask, self._fill(pointer.dtype))
-        return self._widen(raw.shuffle(range(0, count, pitch)), pointer.dtype)
+        return self.widen(raw.shuffle(range(0, count, pitch)), pointer.dtype)
 
     def write(
         self, pointer: Pointer, value: Value, count: Operand = None, pitch: Operand = 1
@@ -195,11 +203,11 @@ class Vectors:
         low, high = (self.f.clamp(bound, 0, lanes).cast("trunc", "i32") for bound in part)
         return index < high if part.low == 0 else (index >= low) & (index < high)
 
-    def _widen(self, raw: Value, dtype: str) -> Value:
+    def widen(self, raw: Value, dtype: str) -> Value:
         if dtype in ("int8", "uint8"):
             return raw.cast("sitofp" if dtype == "int8" else "uitofp", self.simd.type.element)
         if dtype == "bfloat16":
-            raw = (raw.cast("zext", "i32") << 16).view("float")
+            raw = (raw.cast("zext", "i32") << 16).cast("bitcast", "float")
         return raw.cast("fpext", self.simd.type.element)
 
     def _narrow(self, value: Value, dtype: str) -> Value:

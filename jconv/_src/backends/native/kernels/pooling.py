@@ -10,7 +10,6 @@ from typing import NamedTuple
 from jconv._src.backends.native.codegen.ir import (
     Operand,
     Pointer,
-    Type,
     Value,
     Variable,
     dot,
@@ -73,8 +72,11 @@ class PlacedWindow(NamedTuple):
     image: Pointer
     gradient: Pointer
     value: Pointer
-    taps: Table  # Offsets from the first two; -1 for a cell that is not there.
+    # Offsets from the first two; -1 for a cell that is not there. To find a maximum, the second
+    # counts cells of the whole image.
+    taps: Table
     divisor: Value
+    cell: Value  # Of tap 0, in the same count.
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ class Pool(Routine):
 
     simd: Static[Simd]
     reduction: Static[str]
+    finds: Static[bool]  # It makes the index of each maximum.
     vectors: Static[int]  # Taken at a time.
     sum_blocks: Static[SumBlocks | None]
     spans: tuple[Span, ...]
@@ -187,7 +190,12 @@ class Pool(Routine):
                     f.word(prod(axis.counted for axis in taps)).cast(
                         "sitofp", self.simd.type.element
                     ),
+                    self._flat(cells),
                 )
+
+    def _flat(self, cells: Sequence[Operand]) -> Value:
+        (depth, row, column), (_, height, width) = cells, self.spans
+        return (depth * height.size + row) * width.size + column
 
     def _list(self, f: Body, table: Table, taps: Sequence[Taps]) -> Value:
         ranges = [Lanes(0, n.total) if self.reduction == "lax_max" else n.inside for n in taps]
@@ -204,7 +212,7 @@ class Pool(Routine):
                 offsets.append(
                     f.where(exists, dot(cells, access.strides[DEPTH:]), -1) if access else -1
                 )
-            table.set_row(length.get(), *offsets)
+            table.set_row(length.get(), offsets[0], self._flat(cells) if self.finds else offsets[1])
             length.set(length.get() + 1)
         return length.get()
 
@@ -212,9 +220,14 @@ class Pool(Routine):
         return [start + n * self.simd.lanes for n in range(self.vectors)]
 
     def _largest(self, v: Vectors, window: PlacedWindow) -> list[tuple[Variable, Variable]]:
-        """Each vector's maximum, and the number of the tap that has it."""
-        f, zeros = v.f, v.f.literal(Type("i32", v.lanes), 0)
-        bests = [(Variable(v.constant(-inf)), Variable(zeros)) for _ in range(self.vectors)]
+        """Each vector's maximum, and the tap that has it: its number, or if it `finds` its cell."""
+        f = v.f
+
+        def name(number: Operand) -> Value:
+            label = window.cell + window.taps.row(number)[1] if self.finds else f.word(number)
+            return label.cast("trunc", "i32").splat(v.lanes)
+
+        bests = [(Variable(v.constant(-inf)), Variable(name(0))) for _ in range(self.vectors)]
 
         def compare(number: Value, values: Sequence[Value]) -> None:
             for (best, tap), value in zip(bests, values, strict=True):
@@ -223,7 +236,7 @@ class Pool(Routine):
                 else:
                     wins = (value > best.get()) | ~value.equals(value)
                 best.set(f.where(wins, value, best.get()))
-                tap.set(f.where(wins, number.cast("trunc", "i32"), tap.get()))
+                tap.set(f.where(wins, name(number), tap.get()))
 
         for number in f.loop(0, window.taps.length):
             offset = window.taps.row(number)[0]
@@ -234,7 +247,9 @@ class Pool(Routine):
         return bests
 
     def _reduce(self, v: Vectors, window: PlacedWindow) -> None:
-        if self.reduction == "max":
+        if self.finds:
+            totals = [Variable(cell.get().view("float")) for _, cell in self._largest(v, window)]
+        elif self.reduction == "max":
             totals = [best for best, _ in self._largest(v, window)]
         else:
             totals = list(v.sums(self.vectors))

@@ -63,6 +63,8 @@ class PoolSchedule(Schedule):
             Strided(p.dtype.name, *Box.packed((*lead, *sizes), order)[:2])
             for sizes in zip(*((span.size, span.count) for span in self.spans), strict=True)
         )
+        if p.op == "find":  # Indices are moved as the floats that have their bits.
+            windows = windows._replace(dtype=simd.dtype)
         self.in_place = inner % simd.lanes == 0 and p.dtype == simd.dtype
         sizes = (image if self.spreads else windows).sizes
         self.vectors = next(n for n in (4, 3, 2, 1) if ceil_div(lead[CHANNEL], simd.lanes) % n == 0)
@@ -131,6 +133,7 @@ class PoolSchedule(Schedule):
         routine = Pool(
             simd=self.simd,
             reduction="max" if pooling.is_max and not self.spreads else pooling.reduction,
+            finds=self.p.op == "find",
             vectors=self.vectors,
             sum_blocks=SumBlocks.of(summed, self.simd, CELLS_PER_BLOCK),
             spans=self.spans,

@@ -1,6 +1,5 @@
 """Start the native back end, or find out why it cannot run."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 
@@ -10,7 +9,7 @@ import numpy as np
 from jconv._src.backends.native.codegen.routine import Routine
 from jconv._src.backends.native.runtime import handler, host
 from jconv._src.backends.native.runtime.program import Program, Stage
-from jconv._src.compat import why_no_primitives
+from jconv._src.compat import run_on_the_cpu, why_no_primitives
 from jconv._src.core import rates
 from jconv._src.core.target import Cpu
 
@@ -40,12 +39,5 @@ def native_cpu(is_lowering: bool) -> Cpu | str:
 def _pool_size() -> int:
     """Only a running call can ask. This one has no tasks."""
     idle, result = Stage(0, Routine()), jax.ShapeDtypeStruct((), np.int32)
-
-    def run() -> None:
-        place = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
-        probe = jax.jit(lambda: Program((idle, idle), 1, 0, 2)(result), out_shardings=place)
-        probe.lower().compile()().block_until_ready()
-
-    with ThreadPoolExecutor(1) as thread:  # Outside the caller's traces, meshes and guards.
-        thread.submit(run).result()
+    run_on_the_cpu(lambda: Program((idle, idle), 1, 0, 2)(result))
     return handler.pool_size.value

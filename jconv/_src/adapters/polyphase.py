@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jconv._src import options
 from jconv._src.adapters.filters import numpy_result_type, refuse_unless
 from jconv._src.arguments.entry import as_operand, frozen, public_op
 from jconv._src.arguments.operands import as_array
@@ -19,9 +20,11 @@ from jconv._src.arguments.qarray import read_axis
 from jconv._src.arguments.windows import Int, per_axis, read_name
 from jconv._src.backends.xla.arrays import for_each_block, slice_at, zero_pad
 from jconv._src.core.geometry import Geometry, ceil_div, covered_size
+from jconv._src.core.resampling import Taps
 from jconv._src.errors import BadValueError, check_size, names_errors
 from jconv._src.ops.conv import conv
 from jconv._src.ops.patches import unfold
+from jconv._src.primitives.sampling import resampled
 
 _WINDOWS: dict[str, Callable[..., np.ndarray]] = {
     "kaiser": np.kaiser,
@@ -106,9 +109,8 @@ def resample_poly(
     if up == down == 1:
         return as_array("x", jax.tree.map(jnp.asarray, as_operand("x", x)))
     if isinstance(window, tuple | str | Real):
-        dtype = getattr(x := as_operand("x", x), "dtype", np.dtype(float))
-        taps = _low_pass(max(up, down), window if isinstance(window, tuple) else (window,))
-        window = taps.astype(np.float32) if dtype in ("float16", "float32", "complex64") else taps
+        design = window if isinstance(window, tuple) else (window,)
+        return _upfirdn(x, None, up, down, axis, True, _low_pass(max(up, down), design))
     return _upfirdn(x, window, up, down, axis, centred=True)
 
 
@@ -118,8 +120,8 @@ def _factor(name: str, value: Any) -> int:
 
 
 @lru_cache(16)
-def _low_pass(rate: int, window: tuple[Any, ...]) -> np.ndarray:
-    """A windowed sinc with ten zero crossings on each side, and a gain of 1."""
+def _low_pass(rate: int, window: tuple[Any, ...]) -> bytes:
+    """A windowed sinc with ten zero crossings on each side, and a gain of 1, in float64."""
     name, *parameters = window if window and isinstance(window[0], str) else ("kaiser", *window)
     name = read_name("window", name, list(_WINDOWS))
     is_usable = all(isinstance(beta, Real) and abs(float(beta)) < 700 for beta in parameters)
@@ -131,20 +133,25 @@ def _low_pass(rate: int, window: tuple[Any, ...]) -> np.ndarray:
     taps = np.sinc(np.arange(-10 * rate, 10 * rate + 1) / rate) * _WINDOWS[name](
         20 * rate + 1, *parameters
     )
-    return taps / taps.sum()
+    return (taps / taps.sum()).tobytes()
 
 
 @public_op("x", "h")
-def _upfirdn(x: Any, h: Any, up: int, down: int, axis: Any, centred: bool) -> Array:
-    x, h = as_array("x", x), as_array("the filter", h)
+def _upfirdn(
+    x: Any, h: Any, up: int, down: int, axis: Any, centred: bool, designed: bytes = b""
+) -> Array:
+    """A `designed` filter stands in for `h`. It is known when tracing, and so can be a table."""
+    x, h = as_array("x", x), np.frombuffer(designed) if designed else as_array("the filter", h)
     axis = read_axis(axis, x.shape)
     if h.ndim != 1 or h.size == 0 or axis is None:
         raise BadValueError(
             f"the filter {h.shape} must have one axis that is not empty, and axis must name one "
             f"of x {x.shape}."
         )
-    dtype = numpy_result_type(x, h, np.dtype(np.float32))
-    x, h = jnp.moveaxis(x, axis, -1).astype(dtype), h.astype(dtype)
+    dtype = numpy_result_type(
+        x, np.dtype(np.float32), *[h] * (not designed or x.dtype.kind in "biu")
+    )
+    x, h = jnp.moveaxis(x, axis, -1).astype(dtype), h if designed else h.astype(dtype)
     *batch, length = x.shape
     if centred:
         h, delay, count = h * up, (len(h) - 1) // 2, ceil_div(length * up, down)
@@ -157,7 +164,7 @@ def _upfirdn(x: Any, h: Any, up: int, down: int, axis: Any, centred: bool) -> Ar
     return jnp.moveaxis(y.reshape(*batch, count), -1, axis)
 
 
-def _polyphase(x: Array, h: Array, up: int, down: int, delay: int, count: int) -> Array:
+def _polyphase(x: Array, h: Any, up: int, down: int, delay: int, count: int) -> Array:
     """y[j] = the sum over i of x[i] * h[j * down + delay - i * up].
 
     Every `phases` results the same taps return, `stride` samples later.
@@ -167,13 +174,22 @@ def _polyphase(x: Array, h: Array, up: int, down: int, delay: int, count: int) -
     stride = stride if rounds > 1 else 1
     lasts, residues = np.divmod(np.arange(phases) * down + delay, up)
     numbers = np.minimum(residues[:, None] + up * np.arange(taps)[None, ::-1], len(h))
-    weights = jnp.append(h, jnp.zeros(1, h.dtype))[numbers]
+    xp: Any = np if isinstance(h, np.ndarray) else jnp
+    weights = xp.append(h, xp.zeros(1, h.dtype))[numbers]
     # Phase p reads `taps` samples of the padded signal from `starts[p]` on, in round 0.
     before, starts = taps - 1 - int(lasts[0]), lasts - lasts[0]
     span = int(starts[-1]) + taps
     g = Geometry(x.shape[1:], (rounds,), (span,), (stride,), (1,), ((before, 0),))
-    x = zero_pad(x, 1, g.padding_to(g.covered))
-    if phases * stride <= 2 * span:  # A shifted copy for each phase is then the smaller.
+    has_few_phases = phases * stride <= 2 * span  # A shifted copy for each is then the smaller.
+    if xp is np and not has_few_phases:
+        table = Taps.of(span, starts[:, None] + np.arange(taps), weights)
+        frames = unfold(
+            x[..., None], (span,), 1, g.padding_to(g.covered), stride, channels_last=True
+        )
+        y = resampled("upfirdn", frames, {2: table}, x.dtype, options.current.value)
+        return lax.collapse(y, 1)[:, :count]
+    x, weights = zero_pad(x, 1, g.padding_to(g.covered)), jnp.asarray(weights, x.dtype)
+    if has_few_phases:
         length = covered_size(rounds, taps, stride)
         copies = jax.vmap(lambda start: slice_at(x, start, length, 1), out_axes=1)(starts)
         y = conv(copies, weights[:, None], stride=stride, groups=phases, precision="highest")
