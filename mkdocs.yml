@@ -6,6 +6,7 @@ nav:
   - adapters.md
   - convolution.md
   - pooling.md
+  - resampling.md
   - patches.md
   - streaming.md
   - quantization.md

@@ -53,7 +53,7 @@ from jconv._src.ops.streaming_transposed import (
 from jconv._src.ops.unpooling import max_unpool, max_unpool1d, max_unpool2d, max_unpool3d
 from jconv._src.ops.warping import affine_grid, grid_sample
 
-__version__ = "0.3.1"
+__version__ = "0.4.0"
 
 __all__ = [
     "Clip",

@@ -50,6 +50,9 @@ FLOAT_OPS = {
     "streaming": streaming,
     "max pool": lambda x, w: jconv.max_pool(x * w[0, 0, 0], 3, 2, 1, ceil_mode=True),
     "mean pools": lambda x, w: jconv.adaptive_avg_pool(jconv.avg_pool(x * w[0, 0, 0], 2), 3),
+    "interpolate": lambda x, w: jconv.interpolate(x * w[0, 0, 0], None, 1.5, "cubic"),
+    "grid_sample": lambda x, w: jconv.grid_sample(x, x[:, 0, :, None] * w[0, 0, 0], "cubic"),
+    "unpool": lambda x, w: jconv.max_unpool(*jconv.adaptive_max_pool(x * w[0, 0, 0], 3, True), 4),
     "lax": lambda x, w: jconv.lax.conv_general_dilated(x, w, (1,), [(1, 2)], (2,)),
     "onnx": lambda x, w: jconv.onnx.conv_transpose(
         jconv.onnx.conv(x, w, pads=[1, 1]), w, strides=[2]

@@ -8,7 +8,8 @@ def run_onnx(operator, *inputs, out_dtype=None, **attributes):
     onnxruntime = pytest.importorskip("onnxruntime")
     from onnx import helper
 
-    feed = {f"input{i}": np.asarray(value) for i, value in enumerate(inputs)}
+    names = ["" if value is None else f"input{i}" for i, value in enumerate(inputs)]
+    feed = {name: np.asarray(value) for name, value in zip(names, inputs, strict=True) if name}
 
     def typed(name, dtype):
         return helper.make_tensor_value_info(
@@ -16,7 +17,7 @@ def run_onnx(operator, *inputs, out_dtype=None, **attributes):
         )
 
     graph = helper.make_graph(
-        [helper.make_node(operator, list(feed), ["y"], **attributes)],
+        [helper.make_node(operator, names, ["y"], **attributes)],
         operator,
         [typed(name, array.dtype) for name, array in feed.items()],
         [typed("y", out_dtype or inputs[0].dtype)],

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+import jconv
+
 
 def pick(rng, options):
     return options[rng.integers(len(options))]
@@ -84,7 +86,9 @@ class Program:
         return lax.conv_general_dilated(x, w, stride, padding, spread, dilation, numbers, groups)
 
     def layer(self, x, keeps_shape=False):
-        y = self.conv(x, keeps_shape)
+        return self.finished(self.conv(x, keeps_shape))
+
+    def finished(self, y):
         for _ in range(self.rng.integers(4)):
             y = pick(self.rng, [self.activation, self.broadcast, self.broadcast, self.reshaped])(y)
         return y
@@ -96,6 +100,17 @@ class Program:
         start, combine = pick(self.rng, [(-np.inf, lax.max), (0.0, lax.add), (np.inf, lax.min)])
         x = x + 0.1 * self.weight(*x.shape)  # Rounding must not decide a tie.
         return lax.reduce_window(x, start, combine, kernel, stride, "SAME")
+
+    def resize(self, x):
+        rng, is_own = self.rng, self.rng.random() < 0.3
+        size = rng.integers(2, (30, 12, 6)[x.ndim - 3], x.ndim - 2).tolist()
+        method = pick(rng, ["nearest", "linear", "linear", "cubic"])
+        if is_own:
+            y = jconv.interpolate(x, size, mode=method, channels_last=self.last)
+        else:
+            shape = (len(x), *size, x.shape[-1]) if self.last else (*x.shape[:2], *size)
+            y = jax.image.resize(x, shape, method, antialias=bool(rng.integers(2)))
+        return self.finished(y)
 
     def activation(self, x):
         return pick(self.rng, ACTIVATIONS)(x)
@@ -180,7 +195,15 @@ class Program:
 
     def run(self, x):
         values = [self.layer(x if self.last else jnp.moveaxis(x, -1, 1))]
-        steps = [self.layer] * 3 + [self.pool, self.reduction, self.twice, self.nested, self.nested]
+        steps = [self.layer] * 3 + [
+            self.pool,
+            self.reduction,
+            self.twice,
+            self.nested,
+            self.nested,
+            self.resize,
+            self.resize,
+        ]
         for _ in range(self.rng.integers(1, 5)):
             source = values[-1] if self.rng.random() < 0.8 else pick(self.rng, values)
             values.append(pick(self.rng, steps)(source))

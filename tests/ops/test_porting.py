@@ -16,8 +16,9 @@ import jconv
 
 PAGE = (Path(__file__).parents[2] / "docs" / "porting.md").read_text()
 SECTIONS = dict(re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", PAGE, re.M | re.S))
+RESIZERS = {"F": "PyTorch", "ort": "ONNX", "tf": "TensorFlow", "pil": "Pillow", "jax": "JAX"}
 ROWS = [
-    (framework, *cells)
+    (RESIZERS[re.split(r"[.(]", cells[0])[0]] if framework == "Resizing" else framework, *cells)
     for framework, text in SECTIONS.items()
     if framework not in ("Borders", "Glow")
     for cells in re.findall(r"^\| `(.*?)` \| `(.*?)` \| `?(.*?)`? ?\|$", text, re.M)
@@ -62,7 +63,15 @@ def keras_names(arrays):
     return {"keras": apply, "layers": keras.layers, **arrays}
 
 
+def pillow_names(arrays):
+    image = pytest.importorskip("PIL.Image")
+    return {"pil": image.fromarray(arrays["m"]), "Image": image}
+
+
 NAMES = {
+    "TensorFlow": lambda arrays: {"tf": pytest.importorskip("tensorflow"), **arrays},
+    "Pillow": pillow_names,
+    "JAX": lambda arrays: {"jax": jax, **arrays},
     "PyTorch": pytorch_names,
     "ONNX": lambda arrays: {"ort": run_onnx, **arrays},
     "Flax": flax_names,
@@ -74,11 +83,11 @@ NAMES = {
 
 
 def test_no_row_is_missed():
-    assert len(ROWS) == sum(SECTIONS[framework].count("\n| `") for framework in NAMES) > 0
+    assert len(ROWS) == PAGE.count("\n| `") - SECTIONS["Glow"].count("\n| `") > 0
 
 
 @pytest.mark.parametrize(
-    ("framework", "theirs", "ours", "shape"), ROWS, ids=[row[1] for row in ROWS]
+    ("framework", "theirs", "ours", "shape"), ROWS, ids=[f"{row[0]}: {row[1]}" for row in ROWS]
 )
 def test_row(rng, framework, theirs, ours, shape):
     shapes = {"x": (2, 4, 7, 8), "xl": (2, 7, 8, 4), "s": (2, 4, 8), "sl": (2, 8, 4), "b": (6,)}

@@ -54,6 +54,11 @@ OPS = {
     ),
     "depthwise": lambda x, w: jconv.conv(x, w[:, :1], padding=1, groups=4, padding_mode="wrap"),
     "vmapped": jax.vmap(lambda x, w: jconv.conv(x, w, padding=1), (0, None)),
+    "interpolate": lambda x, w: jconv.interpolate(x * w[0, 0, 0], 13, mode="linear"),
+    "grid_sample": lambda x, w: jconv.grid_sample(x, x[:, 0, :, None] * w[0, 0, 0]),
+    "unpool": lambda x, w: jconv.max_unpool(
+        *jconv.max_pool(x * w[0, 0, 0], 2, return_indices=True), 2
+    ),
     "patches": patches,
     "streaming": streaming,
     "int8": quantized(quant.conv),

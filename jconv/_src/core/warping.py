@@ -11,7 +11,7 @@ from jconv._src.core.formula import Formula
 from jconv._src.core.geometry import Ints
 
 # For each tap, its weight as a polynomial in the way from the cell below a point to the next.
-_WEIGHTS = {
+_WEIGHTS: dict[str, list[list[float]]] = {
     "nearest": [[1]],
     "linear": [[1, -1], [0, 1]],
     "cubic": [

@@ -102,12 +102,20 @@ class Compilation:
     def run(self, jaxpr: Jaxpr) -> Jaxpr:
         is_for_a_cpu = all(low.platform == "cpu" and not low.exporting for low in self.lowerings)
         outer = Marks(options.current.value, _is_enabled and is_for_a_cpu)
+        if self._takes(jaxpr, outer):
+            return self._run_passes(jaxpr, _Place(outer, 1, in_resize=True))
         return self._compiled(jaxpr, _Place(outer, self._calls_in(jaxpr, outer)))
 
     @property
     def _takes_resizes(self) -> bool:
         """Only a kernel beats the products that they are."""
         return [(low.platform, low.exporting) for low in self.lowerings] == [("cpu", False)]
+
+    def _takes(self, resize: Equation | Jaxpr, own: Marks) -> bool:
+        """Whether it is a resize to take over."""
+        return (
+            own.is_accelerated and own.options.native and self._takes_resizes and is_resize(resize)
+        )
 
     def _count_calls(self, jaxpr: Jaxpr, outer: Marks) -> int:
         """The convolutions, poolings and resizes to be taken over, with each loop's once."""
@@ -117,13 +125,14 @@ class Compilation:
         if node.primitive.name in jaxprs.CONTROL_FLOW:
             own = marks_of(node, outer)
             inside = sum(self._calls_in(inner, own) for inner in jaxprs.inner_jaxprs(node))
-            return inside + (is_resize(node) and own.is_accelerated and self._takes_resizes)
+            return inside + self._takes(node, own)
         is_work = node.primitive.name in LAX_WORK or bool(product_of(node) or sampling_of(node))
         return is_work and marks_of(node, outer).is_accelerated
 
     def _compile(self, jaxpr: Jaxpr, place: _Place) -> Jaxpr:
-        if not self._calls_in(jaxpr, place.marks):
-            return jaxpr
+        return self._run_passes(jaxpr, place) if self._calls_in(jaxpr, place.marks) else jaxpr
+
+    def _run_passes(self, jaxpr: Jaxpr, place: _Place) -> Jaxpr:
         capture = partial(Graph.rewritten, rule=partial(self._capture, place))
         passes: list[Callable[[Graph], Graph]] = [capture, fold]
         if self._takes_resizes:

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jconv._src.compat import is_symbolic, jaxprs
-from jconv._src.compat.jaxprs import Atom, Equation
+from jconv._src.compat.jaxprs import Atom, Equation, Jaxpr
 from jconv._src.compat.primitives import Lowering
 from jconv._src.compat.shards import like_result
 from jconv._src.core.dtypes import FLOATS
@@ -25,11 +25,14 @@ from jconv._src.options import Options
 from jconv._src.primitives.sampling import resampled
 
 RESIZE_WORK = ("dot_general", "gather", "scatter-add")
+_NAME = "_resize"  # Of the jitted function inside jax.image.resize.
 
 
-def is_resize(node: Equation) -> bool:
-    """Other products stay as they are, since they must pass on every NaN."""
-    return node.primitive.name == "jit" and node.params["name"] == "_resize"
+def is_resize(part: Equation | Jaxpr) -> bool:
+    """Of a node or a whole program. Other products stay as they are, and pass on every NaN."""
+    if hasattr(part, "primitive"):
+        return part.primitive.name == "jit" and part.params["name"] == _NAME
+    return jaxprs.opened(part).debug_info.func_name == _NAME
 
 
 class _Step(NamedTuple):
@@ -146,10 +149,14 @@ def take_resizes(graph: Graph, wanted: Mapping[Atom, Options], lowering: Lowerin
     steps = _steps(graph, wanted) if wanted else {}
     chains: dict[Atom, tuple[_Chain, Options]] = {}
 
+    def is_open(atom: Atom) -> bool:
+        """Whether the node that reads it may join its chain."""
+        return not jaxprs.is_literal(atom) and atom in chains and len(graph.users[atom]) == 1
+
     def chain_of(atom: Atom, axis: int | None = None) -> _Chain:
         """One that leaves this axis of the value as it is."""
         source = graph.producer(atom)
-        if source is not None and len(graph.users[atom]) == 1 and atom in chains:
+        if is_open(atom):
             chain, _ = chains[atom]
             if axis is None or chain.axes[axis] not in chain.taps:
                 return chain
@@ -159,23 +166,22 @@ def take_resizes(graph: Graph, wanted: Mapping[Atom, Options], lowering: Lowerin
             return chain._replace(axes=tuple(chain.axes[n] for n in order))
         return _Chain(atom, {}, tuple(range(atom.aval.ndim)))
 
+    originals = {node.outvars[0]: node.invars for node in graph.nodes if node.outvars}
+
     def rule(rewritten: Graph, node: Equation) -> Sequence[Atom]:
-        result = node.outvars[0] if node.outvars else None
+        result: Atom = node.outvars[0] if node.outvars else None
         if result in steps:
             (step, taps), options = steps[result], wanted[result]
-            chain = chain_of(graph.producer(result).invars[step.data], step.axis)  # type: ignore[union-attr]
+            chain = chain_of(originals[result][step.data], step.axis)
             axes = list(chain.axes)
             axes.insert(step.place, axis := axes.pop(step.axis))
             chain = _Chain(chain.source, {**chain.taps, axis: taps}, tuple(axes))
-        elif (
-            node.primitive.name == "transpose"
-            and (given := graph.producer(result).invars[0]) in chains
-        ):  # type: ignore[union-attr]
+        elif node.primitive.name == "transpose" and is_open(given := originals[result][0]):
             chain, options = chain_of(result), chains[given][1]
         else:
             return rewritten.add(node)
         inputs = rewritten.successors([chain.source])
-        body = jaxprs.trace_at(_function(chain, result.aval, options), inputs, node)  # type: ignore[union-attr]
+        body = jaxprs.trace_at(_function(chain, result.aval, options), inputs, node)
         if not all(
             is_native(own, lowering) for own in jaxprs.all_equations(body) if has_a_plan(own)
         ):

@@ -18,7 +18,7 @@ def accelerate(fn_or_model: F, **jit_options: Any) -> F: ...
 def accelerate(**jit_options: Any) -> Callable[[F], F]: ...
 @names_errors
 def accelerate(fn_or_model: Any = ..., **jit_options: Any) -> Any:
-    """Compile a function like `jax.jit`, or a model, with convolutions and poolings run by jconv.
+    """Compile a function like `jax.jit`, or a model, with jconv running its convolutions.
 
     >>> import jax, jax.numpy as jnp, jconv
     >>> @jconv.accelerate
@@ -52,7 +52,7 @@ def accelerate(fn_or_model: Any = ..., **jit_options: Any) -> Any:
 
 
 def enable() -> None:
-    """Run the convolutions and poolings of every program that is compiled for a CPU by jconv.
+    """Have jconv run the convolutions, poolings and resizes of every program for a CPU.
 
     It holds for the whole process. Jaxprs do not change, nor does a program for a GPU or a TPU, or
     an export. It clears JAX's caches, so that it takes effect on functions compiled before.

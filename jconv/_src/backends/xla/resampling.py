@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jconv._src.backends.xla.arrays import total
 from jconv._src.backends.xla.fence import fenced
@@ -89,7 +89,7 @@ def warp(p: WarpProblem, target: Target, source: Array, points: Array) -> Array:
 
 
 def unpool(p: IndexedProblem, target: Target, values: Array, indices: Array) -> Array:
-    places = jnp.indices(values.shape, sparse=True)
-    places = with_item(tuple(places), p.cell_axis, indices)
+    counts = (lax.broadcasted_iota(np.int32, values.shape, axis) for axis in range(values.ndim))
+    places = with_item(tuple(counts), p.cell_axis, indices)
     zeros = jnp.zeros(p.result_shape, values.dtype)
     return zeros.at[places].set(values, mode="drop", wrap_negative_indices=False)

@@ -159,8 +159,8 @@ class AcrossLines(Pass):
                 self._load(v, part, lines.part(first, some), n, source + n)
             for j, c in f.loops((part.count, part.run)):
                 sums = self._sums(v, part, j, part.run * group, partial(read, source + c * group))
-                for n, y in enumerate(sums):
-                    (target + (j * part.run + c) * group + n * v.lanes).store(y)
+                for number, y in enumerate(sums):
+                    (target + (j * part.run + c) * group + number * v.lanes).store(y)
             for n in f.loop(0, some, v.lanes):
                 mine = lines.part(first + n, f.minimum(v.lanes, some - n))
                 self._store(finisher, part, mine, target + n)
@@ -190,8 +190,8 @@ class AcrossLines(Pass):
 
         def block(at: Value, count: Operand) -> None:
             columns = [v.read(sums + (at + q) * (self.vectors * v.lanes)) for q in range(v.lanes)]
-            for r, row in enumerate(transposed(columns)):
-                (spilled + r * v.lanes).store(row)
+            for lane, row in enumerate(transposed(columns)):
+                (spilled + lane * v.lanes).store(row)
             for r in v.f.loop(0, lines.length):
                 _, offset, channel = lines.row(r)
                 y = v.read(spilled + r * v.lanes)

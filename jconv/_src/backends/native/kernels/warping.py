@@ -52,7 +52,7 @@ class Indexed(Routine):
 
     def _clear(self, f: Body, result: Pointer, channels: Value) -> None:
         """The task's channels, in one run or in one for each cell."""
-        is_one_run = self.result.cell.equals(1) | channels.equals(self.sizes[1])
+        is_one_run = f.word(self.result.cell).equals(1) | channels.equals(self.sizes[1])
         for cell in f.loop(0, f.where(is_one_run, 1, self.cells)):
             (result + cell * self.result.cell).clear(channels * f.where(is_one_run, self.cells, 1))
 
@@ -66,7 +66,7 @@ class Unpool(Indexed):
             result = f.buffer(RESULT, self.dtype) + dot(origin, self.result)
             self._clear(f, result, channels)
             # The inner loop follows the memory.
-            is_planar = self.source.cell.equals(1)
+            is_planar = f.word(self.source.cell).equals(1)
             counts = f.where(is_planar, channels, points), f.where(is_planar, points, channels)
             for outer, inner in f.loops(counts):
                 channel, point = f.where(is_planar, outer, inner), f.where(is_planar, inner, outer)
@@ -112,15 +112,15 @@ class Warping(Indexed):
     def _axis_taps(self, v: Vectors, axis: int, places: Value) -> Iterator[tuple[Value, ...]]:
         """Each tap's offset, whether it exists, and its weight. A NaN lies outside the image."""
         f, reach, size = v.f, len(self.polynomials[axis]) + 1, self.image_size[axis]
-        beyond = (size + reach).cast("sitofp", places.type.element)
+        beyond = f.word(size + reach).cast("sitofp", places.type.element)
         places = f.minimum(f.maximum(places, -reach), beyond)
         below = places.apply("floor")
-        size, stride = (n.cast("trunc", "i32") for n in (size, self.image_strides[axis]))
+        count, stride = (f.word(n).cast("trunc", "i32") for n in (size, self.image_strides[axis]))
         for tap, (first, *others) in enumerate(self.polynomials[axis], self.first_tap):
             cell, weight = below.cast("fptosi", "i32") + tap, v.constant(first)
             for coefficient in others:
                 weight = weight.apply("fma", places - below, coefficient)
-            yield cell * stride, cell.is_below(size), weight
+            yield cell * stride, cell.is_below(count), weight
 
     def _list(self, v: Vectors, points: Pointer, count: Value) -> None:
         f, rank = v.f, len(self.polynomials)
