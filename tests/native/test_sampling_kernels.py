@@ -14,7 +14,7 @@ from jconv._src.core.formula import IDENTITY, OPERAND, Formula, Operand, Term
 from jconv._src.core.geometry import round_up
 from jconv._src.core.resampling import ResampleProblem, Resampling, Taps
 from jconv._src.core.target import Target
-from jconv._src.core.warping import IndexedProblem, Warp, WarpProblem
+from jconv._src.core.warping import IndexedProblem, SlopeProblem, Warp, WarpProblem
 
 pytestmark = needs_native
 F32 = np.dtype(np.float32)
@@ -86,6 +86,26 @@ def test_random_warps(seed):
     warp = Warp(mode, tuple(size[::-1].tolist()), (0,) * rank, last, transposed)
     p = WarpProblem(x.shape, matrices.shape[1], last, F32, F32, IDENTITY, warp, count)
     check(rng, p, [x, points], expected, fuses=not transposed)
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_random_slopes(seed):
+    rng, rank, mode = np.random.default_rng(seed), 1 + seed % 3, ("linear", "cubic")[seed % 2]
+    size, count, last = rng.integers(2, 7, rank), int(rng.choice([1, 13, 70])), seed > 5
+    x, dy = (normal(rng, 2, n, (1, 3, 16, 41)[seed % 4]) for n in (size.prod(), count))
+    points = (
+        rng.integers(-2, 7, (2, count, rank)) + rng.uniform(0.1, 0.9, (2, count, rank))
+    ).astype(F32)
+
+    def values(step):
+        grid = (2 * (points + step) + 1) / size[::-1] - 1
+        return (oracle.sampling_matrices(size, grid, mode, "zeros", False) @ x * dy).sum(2)
+
+    expected = np.stack([(values(step) - values(-step)) / 2e-5 for step in 1e-5 * np.eye(rank)], 2)
+    x, dy = (array if last else array.mT for array in (x, dy))
+    warp = Warp(mode, tuple(size[::-1].tolist()), (0,) * rank, last)
+    p = SlopeProblem(x.shape, count, last, F32, F32, IDENTITY, warp, count)
+    check(rng, p, [x, points, dy], expected, fuses=False)
 
 
 @pytest.mark.parametrize("seed", range(12))

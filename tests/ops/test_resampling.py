@@ -139,6 +139,15 @@ def test_grid_sample_and_its_gradient_in_x(is_native, rng, mode, padding_mode, r
     assert backends(step, *arrays) == {"native" if is_native else "xla"}
 
 
+@pytest.mark.parametrize("channels", [1, 3, 32])
+def test_a_large_step_is_three_kernels(is_native, channels):
+    step = jax.value_and_grad(lambda *arrays: (jconv.grid_sample(*arrays) ** 2).sum(), (0, 1))
+    shapes = (2, channels, 99, 99), (2, 99, 99, 2)
+    records = jconv.explain(step, *(jax.ShapeDtypeStruct(shape, "f") for shape in shapes))
+    assert {r.op for r in records} == {"grid_sample", "grid_sample_grad", "grid_sample_grad_grid"}
+    assert [r.backend for r in records] == ["native" if is_native else "xla"] * 3
+
+
 @pytest.mark.parametrize(("mode", "padding_mode"), WARPS[3::2])
 def test_second_derivatives_in_x_and_the_grid(rng, mode, padding_mode):
     sample = partial(jconv.grid_sample, mode=mode, padding_mode=padding_mode)

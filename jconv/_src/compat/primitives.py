@@ -140,9 +140,9 @@ def lowering_in(platform: str | None, axes: Any, exporting: bool) -> Lowering:
 
 
 class Curved(NamedTuple):
-    """For an op whose result varies with the array in which it is not linear."""
+    """For an op whose result varies with an array in which it is not linear."""
 
-    tangent: Callable[..., Array]  # Of the call, that array's tangent, and all arrays.
+    tangent: Callable[..., Array]  # Of that array's index, the call, its tangent and all arrays.
     plain: Callable[..., Array]  # The op in lax.
 
 
@@ -184,8 +184,14 @@ def define_linear(
         return bind(call, *arrays), [bind(call, term, *arrays[1:]) for term in series[0]]
 
     _jet_rules[primitive] = taylor
-    other = curved and _keeping_64_bits(lambda *arrays, call: curved.tangent(call, *arrays))
-    rules = [partial(tangent, index) if flag else other for index, flag in enumerate(linear)]
+
+    def bent(index: int, *arrays: Array, call: Any) -> Any:
+        return curved and curved.tangent(index, call, *arrays)
+
+    rules = [
+        partial(tangent, index) if flag else curved and _keeping_64_bits(partial(bent, index))
+        for index, flag in enumerate(linear)
+    ]
     PRIMITIVES.defjvp(primitive, *rules)
     PRIMITIVES.primitive_transposes[primitive] = _keeping_64_bits(transpose)
 

@@ -44,7 +44,7 @@ XLA_SCALAR_CYCLES = 0.5  # A product or a comparison in one of its plain loops.
 XLA_VECTOR_CYCLES, XLA_UNROLLED_TERMS = 0.05, 32  # The same where it unrolls a short window.
 XLA_MATRIX_CYCLES = 0.25  # A product in a small matrix product.
 XLA_WINDOW_CYCLES, XLA_TAPS_PER_CYCLE = 3, 16  # Of a pooling in its library.
-XLA_SCATTER_CYCLES = 3  # For each tap of a maximum's gradient, and each pooled axis.
+XLA_SCATTER_CYCLES = 3  # For each tap of a gather, or of a maximum's gradient on each axis.
 XLA_SMALL_PRODUCTS = 1 << 15  # With more, its plain loops are slower than its library.
 
 # XLA's formulations against each other, counted in the products of a large matrix product.

@@ -1,6 +1,6 @@
 """What `grid_sample` and `max_unpool` are asked to compute: cells chosen by an array."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
@@ -8,7 +8,7 @@ from numpy.polynomial import polynomial
 
 from jconv._src.core.dtypes import accumulation_dtype
 from jconv._src.core.formula import Formula
-from jconv._src.core.geometry import Ints
+from jconv._src.core.geometry import Ints, with_item
 
 # For each tap, its weight as a polynomial in the way from the cell below a point to the next.
 _WEIGHTS: dict[str, list[list[float]]] = {
@@ -52,8 +52,8 @@ class Warp:
         rows = polynomial.polyder(np.array(_WEIGHTS[self.mode], float), self.orders[axis], axis=1)
         return rows[:, ::-1].tolist()
 
-    def varies_along(self, axis: int) -> bool:
-        return self.orders[axis] < self.taps - 1
+    def derived(self, axis: int) -> "Warp":
+        return replace(self, orders=with_item(self.orders, axis, self.orders[axis] + 1))
 
     @property
     def strides(self) -> Ints:
@@ -110,3 +110,12 @@ class WarpProblem(IndexedProblem):
     @property
     def products(self) -> int:
         return self.source_shape[0] * self.channels * self.points * self.taps
+
+
+@dataclass(frozen=True)
+class SlopeProblem(WarpProblem):
+    """The cotangent of a warp's points, from its image, the points and its result's cotangent."""
+
+    @property
+    def result_shape(self) -> Ints:
+        return self.source_shape[0], self.points, len(self.warp.size)

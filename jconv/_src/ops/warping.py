@@ -20,7 +20,7 @@ from jconv._src.core.geometry import Ints
 from jconv._src.core.warping import Warp
 from jconv._src.errors import BadTypeError, BadValueError, check_size
 from jconv._src.ops.resampling import float_dtype, rounded
-from jconv._src.primitives.sampling import WarpCall, warp
+from jconv._src.primitives.warping import WarpCall, warp
 
 _MODES = ("nearest", "linear", "cubic", "bilinear", "trilinear", "bicubic")
 CUBIC_MARGIN = 2  # The cells beyond an edge that a point's taps can read.

@@ -21,7 +21,7 @@ from jconv._src.core.pooling import PoolProblem
 from jconv._src.core.problem import PRODUCTS_PER_BLOCK, Problem, nominal
 from jconv._src.core.resampling import ResampleProblem
 from jconv._src.core.target import Target
-from jconv._src.core.warping import IndexedProblem, WarpProblem
+from jconv._src.core.warping import IndexedProblem, SlopeProblem, WarpProblem
 from jconv._src.errors import BadValueError
 from jconv._src.options import Options
 from jconv._src.planning.algorithms import XLA, by_name, native
@@ -31,6 +31,7 @@ XLA_IS_CHEAPER = "XLA's own is estimated to be cheaper"
 _GATHERS: dict[type, tuple[str, Callable[..., Array]]] = {
     ResampleProblem: ("gather", xla_resampling.resample),
     WarpProblem: ("gather", xla_resampling.warp),
+    SlopeProblem: ("gather", xla_resampling.slopes),
     IndexedProblem: ("scatter", xla_resampling.unpool),
 }
 

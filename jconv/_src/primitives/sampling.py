@@ -1,14 +1,9 @@
-"""Resampling by known taps, reading at points, and unpooling. Each is linear in its first array.
-
-The adjoint of the first two is the same op transposed, and their derivative in the points is the
-same op with differentiated weights. So they are closed under differentiation.
-"""
+"""Resampling by known taps, whose adjoint is the same op transposed; and unpooling."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from math import prod
 from typing import Any, ClassVar
 
 import chex
@@ -17,16 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jconv._src.backends.xla import resampling as in_xla
-from jconv._src.backends.xla.arrays import total
-from jconv._src.compat.primitives import Curved
 from jconv._src.compat.shards import on_shards
 from jconv._src.core.dtypes import accumulation_dtype
 from jconv._src.core.formula import IDENTITY, Formula
-from jconv._src.core.geometry import Ints, with_item
+from jconv._src.core.geometry import Ints
 from jconv._src.core.plan import Plan
 from jconv._src.core.resampling import MAX_AXES, ResampleProblem, Resampling, Taps
-from jconv._src.core.warping import IndexedProblem, Warp, WarpProblem
+from jconv._src.core.warping import IndexedProblem
 from jconv._src.options import Options
 from jconv._src.planning.choice import choose_sampling
 from jconv._src.primitives.linear_op import Call, LinearOp, MappedAxes
@@ -82,7 +74,7 @@ class SamplingCall(Call, ABC):
         return on_shards(on_shard, arrays, p.result_shape, [*operands, *extras, result], sizes)
 
 
-def _result_shape(call: SamplingCall, *shapes: Ints) -> Ints:
+def sampled_shape(call: SamplingCall, *shapes: Ints) -> Ints:
     return call.problem(*(jax.ShapeDtypeStruct(s, call.dtype) for s in shapes)).result_shape
 
 
@@ -131,7 +123,7 @@ def _vmapped_resample(
     return resample(replace(call, resampling=resampling), jnp.moveaxis(arrays[0], axes[0], 0)), 0
 
 
-@partial(LinearOp, result_shape=_result_shape, vmapped=_vmapped_resample, linear=[True])
+@partial(LinearOp, result_shape=sampled_shape, vmapped=_vmapped_resample, linear=[True])
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def resample(call: ResampleCall, x: Array) -> Array:
     return call.run(x)
@@ -145,81 +137,12 @@ def _resample_backward(call: ResampleCall, like: Array, cotangent: Array) -> tup
 resample.defvjp(lambda call, x: (resample(call, x), x), _resample_backward)
 
 
-@dataclass(frozen=True, kw_only=True)
-class WarpCall(SamplingCall):
-    warp: Warp
-
-    def problem(self, *arrays: Any) -> WarpProblem:
-        (x, points), warp = arrays, self.warp
-        cells, rest = prod(warp.size) if warp.transposed else points.shape[1], (x.dtype, self.dtype)
-        return WarpProblem(
-            x.shape, cells, warp.channels_last, *rest, self.epilogue, warp, points.shape[1]
-        )
-
-    def shared_axes(self, p: WarpProblem) -> list[Sequence[int]]:
-        return [(0, p.channel_axis), (0,), (0, p.channel_axis)]
-
-    @property
-    def transposed(self) -> bool:
-        return self.warp.transposed
-
-    @property
-    def fuses(self) -> bool:
-        return not self.transposed
-
-
-def _in_the_batch(op: LinearOp, call: Any, arrays: Sequence[Array], axes: MappedAxes) -> Array:
+def in_the_batch(op: LinearOp, call: Any, arrays: Sequence[Array], axes: MappedAxes) -> Array:
     pairs = list(zip(arrays, axes, strict=True))
     count = next(array.shape[axis] for array, axis in pairs if axis is not None)
     arrays = [lax.broadcast(a, (count,)) if n is None else jnp.moveaxis(a, n, 0) for a, n in pairs]
     result = op(call, *(lax.collapse(array, 0, 2) for array in arrays))
     return result.reshape(*arrays[0].shape[:2], *result.shape[1:])
-
-
-def _vmapped_warp(call: WarpCall, arrays: Sequence[Array], axes: MappedAxes) -> tuple[Array, int]:
-    if axes[0] is not None or axes[1] is None or call.transposed:
-        return _in_the_batch(warp, call, arrays, axes), 0
-    points = jnp.moveaxis(arrays[1], axes[1], 1)  # More points read the same image.
-    values, axis = warp(call, arrays[0], lax.collapse(points, 1, 3)), 2 - call.warp.channels_last
-    return values.reshape(*values.shape[:axis], *points.shape[1:3], *values.shape[axis + 1 :]), axis
-
-
-def _moving_points(call: WarpCall, moves: Array, x: Array, points: Array) -> Array:
-    """The tangent of the result, from that of the points."""
-    terms, orders = [], call.warp.orders
-    for axis in filter(call.warp.varies_along, range(len(orders))):
-        derived = replace(call.warp, orders=with_item(orders, axis, orders[axis] + 1))
-        slope = partial(warp, replace(call, warp=derived, dtype=accumulation_dtype(call.dtype)))
-        move = jnp.expand_dims(moves[..., axis], 1 + call.warp.channels_last)
-        terms.append(slope(x * move, points) if call.transposed else slope(x, points) * move)
-    if not terms:
-        return jnp.zeros(call.problem(x, points).result_shape, call.dtype)
-    return total(terms).astype(call.dtype)
-
-
-def _plain_warp(call: WarpCall, x: Array, points: Array) -> Array:
-    return in_xla.warp(call.problem(x, points), call.target, x, points).astype(call.dtype)
-
-
-@partial(
-    LinearOp,
-    result_shape=_result_shape,
-    vmapped=_vmapped_warp,
-    linear=[True, False],
-    curved=Curved(_moving_points, _plain_warp),
-)
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def warp(call: WarpCall, x: Array, points: Array) -> Array:
-    return call.run(x, points)
-
-
-def _warp_backward(call: WarpCall, operands: Sequence[Array], cotangent: Array) -> tuple[Any, ...]:
-    (x, points), adjoint = operands, replace(call.warp, transposed=not call.transposed)
-    call = replace(call, warp=adjoint, dtype=accumulation_dtype(x.dtype))
-    return warp(call, cotangent, points).astype(x.dtype), None
-
-
-warp.defvjp(lambda call, *arrays: (warp(call, *arrays), arrays), _warp_backward)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -238,10 +161,10 @@ class UnpoolCall(SamplingCall):
 def _vmapped_unpool(
     call: UnpoolCall, arrays: Sequence[Array], axes: MappedAxes
 ) -> tuple[Array, int]:
-    return _in_the_batch(unpool, call, arrays, axes), 0
+    return in_the_batch(unpool, call, arrays, axes), 0
 
 
-@partial(LinearOp, result_shape=_result_shape, vmapped=_vmapped_unpool, linear=[True, False])
+@partial(LinearOp, result_shape=sampled_shape, vmapped=_vmapped_unpool, linear=[True, False])
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def unpool(call: UnpoolCall, x: Array, indices: Array) -> Array:
     return call.run(x, indices)

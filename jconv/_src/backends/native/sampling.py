@@ -11,7 +11,7 @@ from jax import Array
 
 from jconv._src.backends.native.codegen.spelling import spelled
 from jconv._src.backends.native.pipeline.resampling import ResampleSchedule
-from jconv._src.backends.native.pipeline.warping import UnpoolSchedule, WarpSchedule
+from jconv._src.backends.native.pipeline.warping import SlopeSchedule, UnpoolSchedule, WarpSchedule
 from jconv._src.backends.native.runtime.program import Program
 from jconv._src.compat import is_symbolic
 from jconv._src.core import rates
@@ -20,12 +20,13 @@ from jconv._src.core.formula import IDENTITY
 from jconv._src.core.plan import Plan
 from jconv._src.core.resampling import ResampleProblem
 from jconv._src.core.target import Cpu, Target
-from jconv._src.core.warping import IndexedProblem, WarpProblem
+from jconv._src.core.warping import IndexedProblem, SlopeProblem, WarpProblem
 
 SamplingProblem = ResampleProblem | IndexedProblem
 _KINDS: dict[type, tuple[str, Any]] = {
     ResampleProblem: ("separable", ResampleSchedule),
     WarpProblem: ("points", WarpSchedule),
+    SlopeProblem: ("points", SlopeSchedule),
     IndexedProblem: ("cells", UnpoolSchedule),
 }
 MAX_WARP_TAPS = 64
@@ -49,7 +50,7 @@ class NativeSampling:
             array if len(operand.axes) > 1 else jnp.tile(array, length // len(array))
             for operand, array in zip(p.epilogue.operands, arrays[split:], strict=True)
         ]
-        return [arrays[0], arrays[split - 1], *extras]
+        return [*arrays[:split], *arrays[:1] * (split == 1), *extras]
 
     def __call__(self, p: SamplingProblem, target: Target, *arrays: Array) -> Array:
         result = jax.ShapeDtypeStruct(p.result_shape, p.dtype)

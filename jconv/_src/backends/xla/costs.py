@@ -89,7 +89,7 @@ def pooling_cycles(p: PoolProblem) -> float:
 
 def gathering_cycles(p: ResampleProblem | IndexedProblem) -> float:
     """On a CPU."""
-    return (p.products + prod(p.result_shape)) * 2 * rates.XLA_SCALAR_CYCLES
+    return (p.products + prod(p.result_shape)) * rates.XLA_SCATTER_CYCLES
 
 
 def column_sum_cycles(p: PoolProblem) -> float:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial, reduce
 from math import prod
 from typing import Any
@@ -16,7 +17,7 @@ from jconv._src.backends.xla.fence import fenced
 from jconv._src.core.geometry import Ints, with_item
 from jconv._src.core.resampling import ResampleProblem, Taps
 from jconv._src.core.target import Target
-from jconv._src.core.warping import IndexedProblem, Warp, WarpProblem
+from jconv._src.core.warping import IndexedProblem, SlopeProblem, Warp, WarpProblem
 
 UNROLLED_TAPS = 6
 
@@ -72,7 +73,7 @@ def _axis_taps(warp: Warp, axis: int, places: Array) -> Iterator[tuple[Array, Ar
 
 
 def warp(p: WarpProblem, target: Target, source: Array, points: Array) -> Array:
-    axes = [_axis_taps(p.warp, axis, points[..., axis]) for axis in range(len(p.warp.size))]
+    axes = [_axis_taps(p.warp, *axis) for axis in enumerate(jnp.unstack(points, axis=2))]
     taps = [tuple(zip(*tap, strict=True)) for tap in itertools.product(*axes)]
     spread = partial(jnp.expand_dims, axis=p.channel_axis)
 
@@ -86,6 +87,14 @@ def warp(p: WarpProblem, target: Target, source: Array, points: Array) -> Array:
 
     x = source.astype(p.sum_dtype)
     return _transposed(forward, p.result_shape, x) if p.warp.transposed else forward(x)
+
+
+def slopes(p: SlopeProblem, target: Target, image: Array, points: Array, cotangent: Array) -> Array:
+    along = (
+        warp(replace(p, warp=p.warp.derived(a)), target, image, points)
+        for a in range(len(p.warp.size))
+    )
+    return jnp.stack([(values * cotangent).sum(p.channel_axis) for values in along], -1)
 
 
 def unpool(p: IndexedProblem, target: Target, values: Array, indices: Array) -> Array:

@@ -43,6 +43,15 @@ class Part(NamedTuple):
     channel: Value
 
 
+class Result(NamedTuple):
+    """Where one cell of the axis finds its taps."""
+
+    offset: Value
+    stride: Operand
+    first_weight: Value
+    end: Value
+
+
 class Strides(NamedTuple):
     loops: Ints
     axis: int
@@ -63,18 +72,16 @@ class Pass(Routine):
     target: Strides
     channel: Strides
 
+    def _result(self, f: Body, part: Part, j: Value, stride: Operand) -> Result:
+        row = self.results.start.to("int32") + 2 * (part.first + j)
+        start, first, end = (f.word(row[index]) for index in (0, 1, 3))
+        return Result((start - part.first_cell) * stride, stride, first, end)
+
     def _sums(
-        self,
-        v: Vectors,
-        part: Part,
-        j: Value,
-        stride: Operand,
-        read: Callable[[Value], list[Value]],
+        self, v: Vectors, result: Result, read: Callable[[Value], list[Value]]
     ) -> list[Value]:
         """`read` gives the vectors at an offset in the source."""
-        row = self.results.start.to("int32") + 2 * (part.first + j)
-        start, first, end = (v.f.word(row[index]) for index in (0, 1, 3))
-        offset = (start - part.first_cell) * stride
+        offset, stride, first, end = result
         if self.copies:
             return read(offset)
         totals, at = list(v.sums(self.vectors)), v.f.variable(offset)
@@ -101,37 +108,47 @@ class AlongRuns(Pass):
         v, lanes = Vectors(f, self.simd), self.simd.lanes
         finisher = Finisher(v, self.finish, self.lanes_are_channels)
 
-        def block(index: Sequence[Value], places: list[Operand], count: Operand) -> None:
-            *loops, j = index
-            source = part.source.to(self.source_dtype) + dot(loops, self.source.loops)
-            line = part.target.to(self.finish.dtype) + dot(
-                index, (*self.target.loops, self.target.axis)
-            )
-            channel = part.channel + dot(index, (*self.channel.loops, self.channel.axis))
-            starts, lanes = (
-                [source + at for at in places],
-                None if count is None else Lanes(0, count),
-            )
-            sums = self._sums(
-                v, part, j, self.source.axis, lambda at: [v.read(s + at, lanes) for s in starts]
-            )
-            for at, y in zip(places, sums, strict=False):
-                self._put(finisher, line, channel, at, count, y)
-
-        def whole_vectors() -> None:
-            for *index, first in f.loops((*part.loops, part.count, part.run), steps):
-                # The last vectors overlap, rather than reach past the run.
-                places = [
-                    f.minimum(first + n * lanes, part.run - lanes) for n in range(self.vectors)
-                ]
-                block(index, places, None)
-
-        def less_than_one() -> None:
+        def run(places: list[Operand], count: Operand) -> None:
+            """The last vectors overlap, rather than reach past the run."""
+            span, part_of = places[-1] + lanes, None if count is None else Lanes(0, count)
             for index in f.loops((*part.loops, part.count)):
-                block(index, [0], part.run)
+                source = part.source.to(self.source_dtype) + dot(index[:-1], self.source.loops)
+                line, channel = (
+                    dot(index, (*s.loops, s.axis)) for s in (self.target, self.channel)
+                )
+                target, result = (
+                    part.target.to(self.finish.dtype) + line,
+                    self._result(f, part, index[-1], self.source.axis),
+                )
+                for step in f.loop(0, part.run, span) if count is None else [None]:
+                    first = 0 if step is None else f.minimum(step, part.run - span)
+                    sums = self._sums(v, result, partial(read, source + first, places, part_of))
+                    for at, y in zip(places, sums, strict=False):
+                        self._put(
+                            finisher,
+                            target + first,
+                            part.channel + channel + first * self.lanes_are_channels,
+                            at,
+                            count,
+                            y,
+                        )
 
-        steps = 1, 1, 1, 1, self.vectors * lanes
-        f.choose(part.run >= lanes, whole_vectors, less_than_one)
+        def read(
+            start: Pointer, places: list[Operand], part: Lanes | None, at: Value
+        ) -> list[Value]:
+            return [v.read(start + at + place, part) for place in places]
+
+        # Constant offsets cost no registers, so only the last vector of a block may move.
+        before_last = [n * lanes for n in range(self.vectors - 1)]
+        whole = partial(
+            run, [*before_last, f.minimum(len(before_last) * lanes, part.run - lanes)], None
+        )
+
+        def short() -> None:
+            for first in f.loop(0, part.run, lanes):
+                run([first], part.run - first)
+
+        f.choose(part.run >= max(1, self.vectors - 1) * lanes, whole, short)
 
 
 @dataclass(frozen=True)
@@ -158,7 +175,9 @@ class AcrossLines(Pass):
             for n in f.loop(0, group, v.lanes):
                 self._load(v, part, lines.part(first, some), n, source + n)
             for j, c in f.loops((part.count, part.run)):
-                sums = self._sums(v, part, j, part.run * group, partial(read, source + c * group))
+                sums = self._sums(
+                    v, self._result(f, part, j, part.run * group), partial(read, source + c * group)
+                )
                 for number, y in enumerate(sums):
                     (target + (j * part.run + c) * group + number * v.lanes).store(y)
             for n in f.loop(0, some, v.lanes):
@@ -204,6 +223,8 @@ class AcrossLines(Pass):
 class Resample(Routine):
     axes: Static[Ints]  # In the order of the passes.
     passes: tuple[Child, ...]
+    picked: Static[Ints]  # Axes that have no pass, since each result only picks a cell,
+    picks: tuple[Array2D, ...]  # which is this one.
     reads: tuple[Array2D, ...]  # For each tile of the three axes: its first cell, and their count.
     sizes: Ints  # Of the result.
     inner: int
@@ -221,7 +242,17 @@ class Resample(Routine):
         firsts, cells = zip(
             (origin[0], counts[0]), *map(Table.row, self.reads, index[1:]), strict=True
         )
-        source, box = f.buffer(FIRST) + dot(firsts, self.source_bytes), tuple(cells)
+        for steps in f.loops([counts[axis] for axis in self.picked]):
+            place, start, box = tuple(origin), firsts, cells
+            for axis, step, picks in zip(self.picked, steps, self.picks, strict=True):
+                place, box = with_item(place, axis, origin[axis] + step), with_item(box, axis, 1)
+                start = with_item(start, axis, picks.row(place[axis])[0])
+            self._run_passes(f, place, counts, start, box)
+
+    def _run_passes(
+        self, f: Body, origin: Ints, counts: Sequence[Value], firsts: Ints, box: Ints
+    ) -> None:
+        source = f.buffer(FIRST) + dot(firsts, self.source_bytes)
         targets = [f.private + at for at in self.scratch]
         targets.append(f.buffer(RESULT) + dot(origin, self.result_bytes))
         for axis, run_pass, target in zip(self.axes, self.passes, targets, strict=True):

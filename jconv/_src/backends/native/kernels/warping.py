@@ -12,12 +12,20 @@ from functools import reduce
 from typing import NamedTuple
 
 from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, dot, unravel
-from jconv._src.backends.native.codegen.routine import FIRST, RESULT, SECOND, Body, Routine, Static
-from jconv._src.backends.native.codegen.vectors import Lanes, Simd, Vectors
+from jconv._src.backends.native.codegen.routine import (
+    EXTRAS,
+    FIRST,
+    RESULT,
+    SECOND,
+    Body,
+    Routine,
+    Static,
+)
+from jconv._src.backends.native.codegen.vectors import Lanes, Simd, Vectors, woven
 from jconv._src.backends.native.kernels.epilogues import Cell, Finish, Finisher
 from jconv._src.core.geometry import Ints
 
-Polynomial = tuple[float, ...]
+Polynomials = tuple[tuple[tuple[float, ...], ...], ...]  # The weight of each axis and tap.
 
 
 class Layout(NamedTuple):
@@ -83,13 +91,18 @@ class Listed(NamedTuple):
     safe_offsets: Pointer
     weights: Pointer
 
+    def cells(self, v: Vectors, image: Pointer, point: Value) -> Value:
+        """For a vector of points."""
+        values = v.gather(image, self.safe_offsets + point)
+        return v.f.where((self.offsets + point).load(v.lanes) >= 0, values, 0)
+
 
 @dataclass(frozen=True)
 class Warping(Indexed):
     simd: Static[Simd]
     source_dtype: Static[str]
     finish: Static[Finish]
-    polynomials: Static[tuple[tuple[Polynomial, ...], ...]]  # For each axis and tap.
+    polynomials: Static[Polynomials]
     first_tap: Static[int]
     vectors: Static[int]  # Along the channels. With none, vectors run along the points.
     is_planar: Static[bool]
@@ -109,28 +122,32 @@ class Warping(Indexed):
             for at in starts
         ]
 
-    def _axis_taps(self, v: Vectors, axis: int, places: Value) -> Iterator[tuple[Value, ...]]:
+    def _axis_taps(
+        self, v: Vectors, axis: int, places: Value, polynomials: Polynomials
+    ) -> Iterator[tuple[Value, ...]]:
         """Each tap's offset, whether it exists, and its weight. A NaN lies outside the image."""
         f, reach, size = v.f, len(self.polynomials[axis]) + 1, self.image_size[axis]
         beyond = f.word(size + reach).cast("sitofp", places.type.element)
         places = f.minimum(f.maximum(places, -reach), beyond)
         below = places.apply("floor")
         count, stride = (f.word(n).cast("trunc", "i32") for n in (size, self.image_strides[axis]))
-        for tap, (first, *others) in enumerate(self.polynomials[axis], self.first_tap):
+        for tap, (first, *others) in enumerate(polynomials[axis], self.first_tap):
             cell, weight = below.cast("fptosi", "i32") + tap, v.constant(first)
             for coefficient in others:
                 weight = weight.apply("fma", places - below, coefficient)
             yield cell * stride, cell.is_below(count), weight
 
-    def _list(self, v: Vectors, points: Pointer, count: Value) -> None:
-        f, rank = v.f, len(self.polynomials)
+    def _places_from(self, v: Vectors, example: Value, first: Value, count: Value) -> list[Value]:
+        """A vector of points, on each axis."""
+        rank = len(self.polynomials)
+        start = v.f.buffer(SECOND, self.simd.dtype) + (example * self.sizes[2] + first) * rank
+        return [v.read(start + axis, Lanes(0, count), rank) for axis in range(rank)]
+
+    def _list(self, v: Vectors, example: Value, first: Value, count: Value) -> None:
+        f = v.f
         for at in f.loop(0, count, v.lanes):
-            axes = [
-                self._axis_taps(
-                    v, axis, v.read(points + at * rank + axis, Lanes(0, count - at), rank)
-                )
-                for axis in range(rank)
-            ]
+            places = enumerate(self._places_from(v, example, first + at, count - at))
+            axes = [self._axis_taps(v, *axis, self.polynomials) for axis in places]
             for listed, tap in zip(self._lists(f), itertools.product(*axes), strict=True):
                 offsets, exists, weights = zip(*tap, strict=True)
                 offset, is_there = reduce(operator.add, offsets), reduce(operator.and_, exists)
@@ -143,8 +160,7 @@ class Warping(Indexed):
         f, (example, _, start) = v.f, place.origin
         for first in f.loop(start, start + place.counts[2], self.at_once):
             count = f.minimum(self.at_once, start + place.counts[2] - first)
-            index = (example * self.sizes[2] + first) * len(self.polynomials)
-            self._list(v, f.buffer(SECOND, self.simd.dtype) + index, count)
+            self._list(v, example, first, count)
             yield first, count
 
     def _taps_inside(self, f: Body, point: Value) -> Iterator[tuple[Value, Value]]:
@@ -202,8 +218,7 @@ class Sample(Warping):
         for channel, at in f.loops((channels, count), (1, v.lanes)):
             total = v.constant(0)
             for listed in self._lists(f):
-                cells = v.gather(image + channel * self.source.channel, listed.safe_offsets + at)
-                cells = f.where((listed.offsets + at).load(v.lanes) >= 0, cells, 0)
+                cells = listed.cells(v, image + channel * self.source.channel, at)
                 total = cells.apply("fma", v.read(listed.weights + at), total)
             pointer = start.pointer + channel * self.result.channel + at * pitch
             yield Cell(pointer, start.channel + channel, count - at, pitch), total
@@ -247,3 +262,74 @@ class Spread(Warping):
             plane = image + channel * self.result.channel
             for offset, weight in self._taps_inside(v.f, point):
                 plane[offset] = share.apply("fma", weight, plane[offset])
+
+
+@dataclass(frozen=True)
+class Slopes(Warping):
+    """Makes the cotangent of the points. `result` is the layout of the values' cotangent.
+
+    In the place of each tap's weight, it first sums the tap's cell times that over the channels.
+    """
+
+    derived: Static[Polynomials]
+
+    def emit(self, f: Body, task: Value) -> None:
+        v = Vectors(f, self.simd)
+        for place in self._places(f, task):
+            example = place.origin[0]
+            image = f.buffer(FIRST, self.source_dtype) + example * self.source.example
+            for first, count in self._chunks(v, place):
+                values = f.buffer(EXTRAS, self.simd.dtype) + dot((example, 0, first), self.result)
+                (self._along_channels if self.vectors else self._along_points)(
+                    v, image, values, count
+                )
+                for at in f.loop(0, count, v.lanes):
+                    self._weigh(v, example, first + at, at, count - at)
+
+    def _along_channels(self, v: Vectors, image: Pointer, values: Pointer, count: Value) -> None:
+        f, lists = v.f, self._lists(v.f)
+        for point in f.loop(0, count):
+            totals = v.sums(len(lists))
+            for block in self._channel_blocks(f, f.word(self.sizes[1])):
+                for at, lanes in block:
+                    share = v.read(values + point * self.result.cell + at, _part(lanes))
+                    for total, listed in zip(totals, lists, strict=True):
+                        cells = image + f.word(listed.safe_offsets[point]) + at
+                        v.add_product(total, v.read(cells, _part(lanes)), share)
+            for total, listed in zip(totals, lists, strict=True):
+                listed.weights[point] = v.total(total.get())
+
+    def _along_points(self, v: Vectors, image: Pointer, values: Pointer, count: Value) -> None:
+        f, pitch = v.f, 1 if self.is_planar else self.result.cell
+        for channel, at in f.loops((self.sizes[1], count), (1, v.lanes)):
+            share = v.read(
+                values + channel * self.result.channel + at * pitch, Lanes(0, count - at), pitch
+            )
+            for listed in self._lists(f):
+                cells = v.gather(image + channel * self.source.channel, listed.safe_offsets + at)
+                before = f.where(channel > 0, v.read(listed.weights + at), 0)
+                (listed.weights + at).store(cells.apply("fma", share, before))
+
+    def _weigh(self, v: Vectors, example: Value, point: Value, at: Value, count: Value) -> None:
+        f, places = v.f, self._places_from(v, example, point, count)
+        sums = [
+            f.where((listed.offsets + at).load(v.lanes) >= 0, v.read(listed.weights + at), 0)
+            for listed in self._lists(f)
+        ]
+        slopes = []
+        for moved in range(rank := len(places)):
+            axes = [
+                [
+                    weight
+                    for *_, weight in self._axis_taps(
+                        v, a, p, self.derived if a == moved else self.polynomials
+                    )
+                ]
+                for a, p in enumerate(places)
+            ]
+            slopes.append(
+                dot((reduce(operator.mul, tap) for tap in itertools.product(*axes)), sums)
+            )
+        result = f.buffer(RESULT, self.simd.dtype) + (example * self.sizes[2] + point) * rank
+        for n, vector in enumerate(woven(slopes)):
+            v.write(result + n * v.lanes, vector, count * rank - n * v.lanes)

@@ -69,13 +69,21 @@ class ResampleSchedule(Schedule):
         lanes = self.simd.lanes
         super().__init__(cpu, sizes, (1, 1, 1, ceil_div(lanes, self.inner)), tile or sizes)
         self.reads = list(map(_reads, self.taps, sizes, self.tile))
+        changed = tuple(axis for axis, taps in enumerate(self.taps) if taps)
+        only_copies = all(self.taps[axis].copies for axis in changed)
+        self.picked = (
+            changed[:-1] if only_copies and (changed[-1] < LAST or self.inner >= lanes) else ()
+        )
         # Chosen for the whole array, so that no tile changes the order of a sum.
-        orders = itertools.permutations(axis for axis, taps in enumerate(self.taps) if taps)
+        orders = itertools.permutations(changed[len(self.picked) :])
         self.order = min(
             orders,
             key=lambda order: sum(map(self._cycles, _passes(order, self.source_sizes, sizes))),
         )
-        cells = tuple(int(table[:, 1].max()) for table in self.reads)
+        reads = enumerate(self.reads)
+        cells = tuple(
+            self.tile[n] if n in self.picked else int(rows[:, 1].max()) for n, rows in reads
+        )
         self.passes = list(_passes(self.order, cells, self.tile))
 
     def with_tile(self, tile: Ints) -> Self:
@@ -184,6 +192,8 @@ class ResampleSchedule(Schedule):
         routine = Resample(
             axes=self.order,
             passes=tuple(self._routine(step, private) for step in self.passes),
+            picked=self.picked,
+            picks=tuple(self.taps[axis].starts[:, None] for axis in self.picked),
             reads=tuple(self.reads[1:]),
             sizes=self.sizes,
             inner=self.inner,

@@ -1,5 +1,6 @@
 """Cut a warp or an unpooling into tasks: some examples, channels and points each."""
 
+from dataclasses import replace
 from math import prod
 from typing import Any, Self
 
@@ -7,14 +8,22 @@ from jconv._src.backends.native.codegen.routine import Routine
 from jconv._src.backends.native.codegen.vectors import LINE_BYTES, Simd
 from jconv._src.backends.native.kernels.epilogues import Finish
 from jconv._src.backends.native.kernels.product import MAX_VECTORS
-from jconv._src.backends.native.kernels.warping import Layout, Sample, Spread, Unpool
+from jconv._src.backends.native.kernels.warping import (
+    Layout,
+    Polynomials,
+    Sample,
+    Slopes,
+    Spread,
+    Unpool,
+)
 from jconv._src.backends.native.pipeline.search import Schedule, Step
 from jconv._src.backends.native.runtime.program import Program, Stage
 from jconv._src.core import rates
-from jconv._src.core.geometry import Ints, ceil_div
+from jconv._src.core.geometry import Ints, ceil_div, with_item
 from jconv._src.core.target import Cpu
-from jconv._src.core.warping import IndexedProblem, WarpProblem
+from jconv._src.core.warping import IndexedProblem, Warp, WarpProblem
 
+FEW_CHANNELS = 5  # For fewer, vectors run along the points in either layout.
 LISTED_TAPS = 2048  # At a time, so that they stay in the first cache.
 
 
@@ -22,9 +31,7 @@ class UnpoolSchedule(Schedule):
     def __init__(self, p: IndexedProblem, cpu: Cpu, tile: Ints = ()) -> None:
         self.p, self.simd = p, Simd(cpu.vector_bytes, p.sum_dtype.name)
         sizes = p.source_shape[0], p.channels, self._points
-        # Two tasks that wrote to one cache line would slow each other down.
-        channels = LINE_BYTES // p.dtype.itemsize if p.channels_last else 1
-        units = 1, channels, self._points if self._writes_at_points else self.simd.lanes
+        units = 1, self._channel_unit, self._points if self._writes_at_points else self.simd.lanes
         super().__init__(cpu, sizes, units, tile or sizes)
 
     @property
@@ -34,6 +41,11 @@ class UnpoolSchedule(Schedule):
     @property
     def _writes_at_points(self) -> bool:
         return True
+
+    @property
+    def _channel_unit(self) -> int:
+        """Two tasks that wrote to one cache line would slow each other down."""
+        return LINE_BYTES // self.p.dtype.itemsize if self.p.channels_last else 1
 
     def with_tile(self, tile: Ints) -> Self:
         return type(self)(self.p, self.cpu, tile)
@@ -60,12 +72,7 @@ class UnpoolSchedule(Schedule):
 
     def _fields(self) -> dict[str, Any]:
         p = self.p
-
-        def layout(shape: Ints) -> Layout:
-            inner = (1, shape[2]) if p.channels_last else (shape[2], 1)
-            return Layout(shape[1] * shape[2], *inner)
-
-        layouts = {"source": layout(p.source_shape), "result": layout(p.result_shape)}
+        layouts = {"source": _layout(p, p.source_shape), "result": _layout(p, p.result_shape)}
         return {
             "sizes": self.sizes,
             "tile": self.tile,
@@ -96,7 +103,7 @@ class WarpSchedule(UnpoolSchedule):
     @property
     def _vectors(self) -> int:
         """Along the channels."""
-        has_few = not self.p.channels_last or self.p.channels == 1
+        has_few = not self.p.channels_last or self.p.channels < FEW_CHANNELS
         return 0 if has_few else min(MAX_VECTORS, max(1, self.tile[1] // self.simd.lanes))
 
     @property
@@ -119,19 +126,42 @@ class WarpSchedule(UnpoolSchedule):
             ),
         ]
 
-    def _routine(self) -> Routine:
+    def _fields(self) -> dict[str, Any]:
         p, warp = self.p, self.p.warp
-        polynomials = (tuple(map(tuple, warp.polynomials(axis))) for axis in range(len(warp.size)))
-        return (Spread if warp.transposed else Sample)(
-            **self._fields(),
-            simd=self.simd,
-            source_dtype=p.source_dtype.name,
-            finish=Finish(p.epilogue, p.dtype.name),
-            polynomials=tuple(polynomials),
-            first_tap=warp.first_tap,
-            vectors=self._vectors,
-            is_planar=not p.channels_last or p.channels == 1,
-            at_once=self._at_once,
-            image_size=warp.size,
-            image_strides=tuple(n * (p.channels if p.channels_last else 1) for n in warp.strides),
-        )
+        return super()._fields() | {
+            "simd": self.simd,
+            "source_dtype": p.source_dtype.name,
+            "finish": Finish(p.epilogue, p.dtype.name),
+            "polynomials": _polynomials(warp),
+            "first_tap": warp.first_tap,
+            "vectors": self._vectors,
+            "is_planar": not p.channels_last or p.channels == 1,
+            "at_once": self._at_once,
+            "image_size": warp.size,
+            "image_strides": tuple(
+                n * (p.channels if p.channels_last else 1) for n in warp.strides
+            ),
+        }
+
+    def _routine(self) -> Routine:
+        return (Spread if self.p.warp.transposed else Sample)(**self._fields())
+
+
+class SlopeSchedule(WarpSchedule):
+    @property
+    def _channel_unit(self) -> int:
+        return self.p.channels
+
+    def _routine(self) -> Routine:
+        p, axes = self.p, range(len(self.p.warp.size))
+        values = _layout(p, with_item(p.source_shape, p.cell_axis, p.points))
+        derived = tuple(_polynomials(p.warp.derived(axis))[axis] for axis in axes)
+        return replace(Slopes(**self._fields(), derived=derived), result=values)
+
+
+def _layout(p: IndexedProblem, shape: Ints) -> Layout:
+    return Layout(shape[1] * shape[2], *((1, shape[2]) if p.channels_last else (shape[2], 1)))
+
+
+def _polynomials(warp: Warp) -> Polynomials:
+    return tuple(tuple(map(tuple, warp.polynomials(axis))) for axis in range(len(warp.size)))
