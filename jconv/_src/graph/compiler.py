@@ -17,6 +17,7 @@ from jconv._src.compat.primitives import Lowering
 from jconv._src.graph.capture import CONVOLUTION, LAX_WORK, translation
 from jconv._src.graph.fold import fold
 from jconv._src.graph.graph import Graph
+from jconv._src.graph.memory import with_huge_pages
 from jconv._src.graph.nodes import differs_from_lax, has_a_plan, product_of, sampling_of
 from jconv._src.graph.partition import partition
 from jconv._src.graph.resizes import RESIZE_WORK, is_resize, take_resizes
@@ -67,6 +68,7 @@ class _Place(NamedTuple):
     in_loop: bool = False
     is_loop_body: bool = False
     in_resize: bool = False
+    is_whole_program: bool = False
 
     def known(self, own: Marks) -> options.Options:
         """The options of a node here that has these marks."""
@@ -104,7 +106,9 @@ class Compilation:
         outer = Marks(options.current.value, _is_enabled and is_for_a_cpu)
         if self._takes(jaxpr, outer):
             return self._run_passes(jaxpr, _Place(outer, 1, in_resize=True))
-        return self._compiled(jaxpr, _Place(outer, self._calls_in(jaxpr, outer)))
+        return self._compiled(
+            jaxpr, _Place(outer, self._calls_in(jaxpr, outer), is_whole_program=True)
+        )
 
     @property
     def _takes_resizes(self) -> bool:
@@ -141,6 +145,8 @@ class Compilation:
             passes.append(
                 partial(partition, lowering=self.lowerings[0], is_loop=place.is_loop_body)
             )
+            if place.is_whole_program:
+                passes.append(partial(with_huge_pages, lowering=self.lowerings[0]))
         graph = Graph.of(jaxpr)
         for run_pass in passes:
             graph = run_pass(graph)
