@@ -11,6 +11,7 @@ import pytest
 from cases import assert_close, normal, signal
 from onnx import helper
 from onnx.backend.test.loader import load_model_tests
+from onnx.reference import ReferenceEvaluator
 from runtimes import run_onnx
 
 import jconv
@@ -145,3 +146,24 @@ def test_attributes_as_exporters_write_them():
         jconv.onnx.conv_transpose(x, w, output_shape=[1, 2, 7])
     pads = helper.make_attribute("pads", [0, 0, 1, 0, 0, 0]).ints
     assert jconv.onnx.pad(x, pads=pads, value=1.5, mode=b"").tolist() == [[[1.5, 1, 2, 3]]]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_resize_equals_the_reference(seed):
+    rng = np.random.default_rng(seed)
+    transformations = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"]
+    transformations += ["align_corners", "asymmetric", "tf_crop_and_resize"]
+    attributes = {
+        "coordinate_transformation_mode": transformations[seed % 6],
+        "mode": ("nearest", "linear", "cubic", "cubic")[seed // 6],
+        "nearest_mode": str(rng.choice(["floor", "ceil", "round_prefer_ceil"])),
+        "antialias": int(seed > 5 and rng.integers(2)),
+        "exclude_outside": int(seed > 5 and rng.integers(2)),
+        "axes": [3, 1],
+        "extrapolation_value": 7.5,
+    }
+    inputs = {"x": normal(rng, 2, 9, 3, 11), "roi": np.array([-0.21, 0.13, 0.83, 1.17])}
+    inputs["scales"] = rng.uniform(0.12, 2.5, 2).astype(np.float32)
+    node = helper.make_node("Resize", list(inputs), ["y"], **attributes)
+    (expected,) = ReferenceEvaluator(node).run(None, inputs)
+    assert_close(jconv.onnx.resize(*inputs.values(), **attributes), expected)

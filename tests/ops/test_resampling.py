@@ -68,6 +68,8 @@ def test_other_floats(is_native, rng, dtype):
             assert y.dtype == dx.dtype == dtype
             assert_close(y, values, tolerance)
             assert_close(np.vdot(x.astype(float), dx), np.vdot(values, values), 4 * tolerance)
+        in_grid = jax.grad(lambda grid, x: jconv.grid_sample(x, grid).sum())
+        assert_close(in_grid(grid, x), in_grid(grid.astype(float), x.astype(float)), tolerance)
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "int16", "int32"])
@@ -79,6 +81,10 @@ def test_integers_are_rounded_and_clipped(is_native, rng, dtype):
     assert y.dtype == dtype and exact.max() > limits.max
     assert abs(np.asarray(y) - exact.clip(limits.min, limits.max)).max() <= 0.52
     np.testing.assert_array_equal(jconv.interpolate(x, 60), x.repeat(2, 2))
+    np.testing.assert_array_equal(jconv.interpolate(x.repeat(2, 2), 30, mode="area"), x)
+    np.testing.assert_array_equal(
+        jconv.grid_sample(x, [[[-1], [1]]], align_corners=True), x[..., ::29]
+    )
 
 
 def test_nearest_moves_bits(is_native):

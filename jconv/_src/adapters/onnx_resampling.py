@@ -19,7 +19,7 @@ from jconv._src.core import interpolation
 from jconv._src.core.interpolation import LINEAR, Kernel, Rows, cubic
 from jconv._src.errors import BadTypeError, BadValueError, check_size, names_errors
 from jconv._src.ops import warping
-from jconv._src.ops.resampling import AxisRule, float_dtype, read_scales, resized, rounded
+from jconv._src.ops.resampling import AxisRule, read_scales, resized, rounded
 
 _TRANSFORMATIONS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"),
@@ -206,7 +206,7 @@ def _resize(
     for axis, line in changed.items() if roi is not None else ():
         is_outside = (line.places(np) < 0) | (line.places(np) > line.size - 1)
         if is_outside.any():
-            value = rounded(fill.astype(float_dtype(x.dtype)), x.dtype)
+            value = rounded(fill * 1.0, x.dtype)
             y = jnp.where(lax.broadcast_in_dim(is_outside, y.shape, [axis]), value, y)
     return y
 

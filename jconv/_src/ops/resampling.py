@@ -1,6 +1,7 @@
 """interpolate."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from fractions import Fraction
 from functools import partial
 from math import isfinite
@@ -114,8 +115,9 @@ def _interpolate(
     counts, scales = _read_size(lengths, size, scale_factor, recompute_scale_factor)
     check_size((*x.shape[:first], *counts, *x.shape[first + len(counts) :]))
     if mode == "area":
-        data = x.astype(float_dtype(x.dtype))
-        return rounded(adaptive_avg_pool(data, counts, channels_last=channels_last), x.dtype)
+        with in_floats(x.dtype) as dtype:
+            means = adaptive_avg_pool(x.astype(dtype), counts, channels_last=channels_last)
+            return rounded(means, x.dtype)
     is_wide = x.dtype in (np.float64, np.complex128) or (x.dtype == np.uint8 and "near" not in mode)
     real = np.float64 if is_wide else np.float32
     if mode == "nearest" and len(counts) == 2 and surely(lambda: sum(counts) <= SMALL_IMAGE):
@@ -240,11 +242,13 @@ class _Placement(NamedTuple):
         return interpolation.around(xp, self.size, places, kernel, widening, repeats_edges=False)
 
 
-def float_dtype(dtype: np.dtype) -> np.dtype:
-    """That in which values of this dtype are interpolated."""
-    if jnp.issubdtype(dtype, jnp.inexact):
-        return np.dtype(dtype)
-    return np.dtype(np.float32 if dtype.itemsize < 4 else np.float64)
+@contextmanager
+def in_floats(dtype: np.dtype) -> Iterator[np.dtype]:
+    """Gives the dtype in which such values are interpolated, which may need 64 bits."""
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        dtype = np.dtype(np.float32 if dtype.itemsize < 4 else np.float64)
+    with wide_enough(jax.ShapeDtypeStruct((), dtype)):
+        yield dtype
 
 
 def rounded(y: Array, dtype: np.dtype) -> Array:
@@ -260,8 +264,7 @@ def resized(name: str, x: Array, rules: Mapping[int, AxisRule]) -> Array:
             "an axis of the result would have over 2**31 - 1 cells. Check the size."
         )
     only_copies = all(rule.taps == 1 for rule in rules.values())
-    dtype = x.dtype if only_copies else float_dtype(x.dtype)
-    with wide_enough(jax.ShapeDtypeStruct((), dtype)):
+    with nullcontext(x.dtype) if only_copies else in_floats(x.dtype) as dtype:
         y, tables = x if x.dtype.itemsize == 1 and x.dtype != bool else x.astype(dtype), {}
         for axis, rule in rules.items():
             if is_symbolic(rule.count, x.shape[axis]) or rule.count * rule.taps > MAX_TABLE:

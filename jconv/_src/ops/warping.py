@@ -3,7 +3,6 @@
 from math import prod
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -13,13 +12,12 @@ from jconv._src import options
 from jconv._src.arguments.entry import public_op
 from jconv._src.arguments.operands import as_array, read_image
 from jconv._src.arguments.windows import PerAxis, per_axis, read_flag, read_name
-from jconv._src.compat import surely
-from jconv._src.compat.primitives import wide_enough
 from jconv._src.core.dtypes import accumulation_dtype
 from jconv._src.core.geometry import Ints
 from jconv._src.core.warping import Warp
 from jconv._src.errors import BadTypeError, BadValueError, check_size
-from jconv._src.ops.resampling import float_dtype, rounded
+from jconv._src.ops.pooling import check_indexable
+from jconv._src.ops.resampling import in_floats, rounded
 from jconv._src.primitives.warping import WarpCall, warp
 
 _MODES = ("nearest", "linear", "cubic", "bilinear", "trilinear", "bicubic")
@@ -60,10 +58,11 @@ def grid_sample(
     border = read_name("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     aligns = align_corners is not None and read_flag("align_corners", align_corners)
     _check_grid(image, points, len(size))
-    dtype, (batch, *counts, rank) = float_dtype(image.dtype), points.shape
+    check_indexable(size)
+    batch, *counts, rank = points.shape
     first, channels = (1, image.shape[-1]) if channels_last else (2, image.shape[1])
     check_size((batch, channels, *counts))
-    with wide_enough(jax.ShapeDtypeStruct((), dtype)):
+    with in_floats(image.dtype) as dtype:
         data, real = image.astype(dtype), jnp.finfo(accumulation_dtype(dtype)).dtype
         places = _places(
             points.reshape(batch, prod(counts), rank), real, size, kind, border, aligns
@@ -90,8 +89,6 @@ def _check_grid(x: Array, grid: Array, rank: int) -> None:
         )
     if jnp.iscomplexobj(grid):
         raise BadTypeError(f"grid is {grid.dtype}, but its points must be real.")
-    if surely(lambda: prod(x.shape[1:]) >= 2**31 * max(x.shape[1], x.shape[-1])):
-        raise BadValueError(f"x has shape {x.shape}, but an image must have under 2**31 cells.")
 
 
 def _places(points: Array, real: Any, size: Ints, kind: str, border: str, aligns: bool) -> Array:
