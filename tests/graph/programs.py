@@ -27,6 +27,8 @@ steep.defjvp(lambda y, dy: (jax.nn.relu(*y), 3 * dy[0] * jnp.cos(*y)))
 ACTIVATIONS = [
     *(jax.nn.relu, jax.nn.relu, jax.nn.relu6, jax.nn.leaky_relu, jax.nn.silu, jax.nn.gelu),
     *(jax.nn.hard_swish, jax.nn.elu, jnp.tanh, jnp.abs, jnp.negative, jnp.sin, steep),
+    *(jax.nn.mish, jax.nn.sigmoid, partial(jax.nn.gelu, approximate=False)),
+    lambda y: jnp.log(2 + jnp.cos(y)) + (1 + y * y) ** -2,
     lambda y: jnp.clip(y, -0.5, 0.7),
     lambda y: jnp.maximum(0.1, y),
     lambda y: jnp.tanh(y) ** 3,
@@ -149,6 +151,25 @@ class Program:
         centered = x - 0.5 * x.mean(axes, keepdims=True)
         return centered * lax.rsqrt(1 + jnp.square(centered).mean(axes, keepdims=True))
 
+    def norm(self, x):
+        """Over any axes, with the last one in groups or not, and then a layer's usual ending."""
+        rng, groups = self.rng, pick(self.rng, [n for n in (1, 2, 3) if x.shape[-1] % n == 0])
+        y = x.reshape(*x.shape[:-1], groups, -1)
+        axes = tuple(rng.permutation(y.ndim)[: rng.integers(1, y.ndim + 1)].tolist())
+        mean, kind = y.mean(axes, keepdims=True), rng.integers(3)
+        if kind == 0:
+            variance = jnp.maximum((y * y).mean(axes, keepdims=True) - mean * mean, -0.1)
+            y = (y - mean) * lax.rsqrt(0.5 + variance)
+        elif kind == 1:
+            y = (y - mean) / jnp.sqrt(0.5 + y.var(axes, keepdims=True))
+        else:
+            y = y * jax.nn.sigmoid(mean + 0.1 * mean.sum(rng.integers(y.ndim), keepdims=True))
+        return self.finished(y.reshape(x.shape) * self.per_channel(x) + self.per_channel(x))
+
+    def dense(self, x):
+        size = x.shape[-1]
+        return self.finished(x @ (self.weight(size, size) / size**0.5))
+
     def twice(self, x):
         y = self.layer(x, keeps_shape=True)
         return pick(self.rng, BINARY[:4])(
@@ -198,6 +219,9 @@ class Program:
         steps = [self.layer] * 3 + [
             self.pool,
             self.reduction,
+            self.norm,
+            self.norm,
+            self.dense,
             self.twice,
             self.nested,
             self.nested,

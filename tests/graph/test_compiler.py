@@ -14,11 +14,8 @@ from jax import lax
 
 import jconv
 from jconv._src.compat.primitives import Lowering
-from jconv._src.core.formula import OPERAND, Formula, Operand, Result, Term
 from jconv._src.graph.compiler import Compilation
 from jconv._src.graph.graph import Graph
-from jconv._src.options import current
-from jconv._src.primitives.regions import Region
 
 pytestmark = needs_native
 
@@ -364,18 +361,6 @@ def test_the_verifier_finds_a_broken_graph(arrays):
         damage(graph := Graph.of(program))
         with pytest.raises(AssertionError, match=message):
             graph.verify()
-
-
-def test_a_region_with_several_results_and_a_transposed_operand(rng):
-    terms = Term(OPERAND), Term("mul", (0, 1)), Term("mul", (2, 2))
-    formula = Formula(terms, (Operand((2, 0)),), (Result(2), Result(2, (0, 1)), Result(3, (1,))))
-    x, scale = normal(rng, 40, 30, 16), normal(rng, 16, 40)
-    y = x * scale.T[:, None]
-    expected = [y, y.sum((0, 1)), (y * y).sum(1)]
-    kinds = tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in expected)
-    region = Region((formula,), kinds, current.value)
-    assert_close(region(x, scale), expected)
-    assert "jconv_native" in text_of(region, x, scale)
 
 
 def test_a_plan_prints_as_a_few_lines(arrays):

@@ -10,6 +10,9 @@ from harness import needs_native
 from programs import random_program
 
 import jconv
+from jconv._src.backends.xla import costs
+from jconv._src.core import rates
+from jconv._src.graph import elementwise
 
 SEEDS = range(*map(int, os.environ.get("JCONV_FUZZ", "0:36").split(":")))
 
@@ -60,7 +63,11 @@ def error(actual, expected):
 
 @needs_native
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_program(seed):
+def test_a_random_program(seed, monkeypatch):
+    if seed % 5 > 1:  # Most of these arrays are too small for a map or a dense layer to pay.
+        monkeypatch.setattr(elementwise, "MIN_CELLS", 2)
+        monkeypatch.setattr(rates, "XLA_LIBRARY_PRODUCTS", 1)
+        monkeypatch.setattr(costs, "map_cycles", lambda problem: np.inf)
     transform = TRANSFORMS[seed % len(TRANSFORMS)]
     function, arrays = random_program(seed, is_differentiated=seed % 2)
     ways = [

@@ -8,13 +8,17 @@ import sys
 import textwrap
 import threading
 from dataclasses import dataclass
+from unittest import mock
 
+import jax
 import numpy as np
 import oracle
 import pytest
 from cases import reorder_weight, to_layout
 
+from jconv._src.backends.native import maps
 from jconv._src.backends.native.runtime import handler, host
+from jconv._src.backends.native.runtime.program import Program
 from jconv._src.backends.native.runtime.xla_ffi import INNER_BYTES, Api, Frame
 from jconv._src.core.formula import IDENTITY
 from jconv._src.core.geometry import Geometry
@@ -116,6 +120,7 @@ def call_handler(attributes, results, operands, pool, sizes=INNER_BYTES):
         Frame.API: words({0: 192, **api}),
         Frame.OPERAND_COUNT: len(operands),
         Frame.OPERANDS: buffers(operands),
+        Frame.RESULT_COUNT: len(results),
         Frame.RESULTS: buffers(results),
         Frame.ATTRIBUTES: words([keys, words([text.ctypes.data, text.size]), program]),
     }
@@ -123,23 +128,41 @@ def call_handler(attributes, results, operands, pool, sizes=INNER_BYTES):
 
 
 def run_program(program, shape, dtype, operands, at_end=True, pool=None):
-    """Every buffer is guarded. The result and the scratch start as NaN."""
+    return run_for_results(program, [(shape, dtype)], operands, at_end, pool)[0]
+
+
+def run_for_results(program, kinds, operands, at_end=True, pool=None):
+    """Every buffer is guarded. The results and the scratch start as NaN."""
 
     def copy(array):
         placed = guarded(array.shape, array.dtype, at_end)
         placed[...] = array
         return placed
 
-    results = guarded(shape, dtype, at_end), guarded((program.scratch_bytes,), np.uint8, at_end)
+    kinds = [kinds[0], ((program.scratch_bytes,), np.uint8), *kinds[1:]]
+    results = [guarded(*kind, at_end) for kind in kinds]
     for array in results:
         array.reshape(-1).view(np.uint8)[:] = 0xFF
     attributes, pool = program.link(), pool or Pool()
     attributes["words"] = copy(attributes["words"])
     assert call_handler(attributes, results, [copy(array) for array in operands], pool) is None
-    result = results[0].copy()
+    copies = [array.copy() for array in (results[0], *results[2:])]
     del attributes, results  # A helper that starts now must touch none of the call's memory.
     pool.drain()
-    return result
+    return copies
+
+
+def run_map(problem, cpu, arrays, **options):
+    def run(program, kinds, operands):
+        kinds = [(kind.shape, kind.dtype) for kind in kinds]
+        return run_for_results(program, kinds, list(map(np.asarray, operands)), **options)
+
+    kinds = [
+        jax.ShapeDtypeStruct([problem.shape[axis] for axis in problem.kept(result)], result.dtype)
+        for result in problem.formula.results
+    ]
+    with jax.enable_x64(), mock.patch.object(Program, "run", run):
+        return maps.plan(problem, cpu).recipe(kinds, *arrays)
 
 
 @dataclass

@@ -113,6 +113,10 @@ def copy_at(equation: Equation, inputs: list[Atom], caller: Equation) -> Equatio
     )
 
 
+def with_new_results(equation: Equation) -> Equation:
+    return equation.replace(outvars=[COMPILER.Var(var.aval) for var in equation.outvars])
+
+
 def trace_at(function: Callable[..., Any], inputs: Sequence[Atom], place: Equation) -> Jaxpr:
     """What a function does, as if it had been called in the place of an equation."""
     types = [atom.aval for atom in inputs]

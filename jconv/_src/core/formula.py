@@ -8,15 +8,25 @@ from typing import Any, NamedTuple, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jconv._src.core import rates
 from jconv._src.core.activations import NAMED, Clip, LeakyRelu, greater
 from jconv._src.core.geometry import Ints
 
 T = TypeVar("T")
 
-_IN_LAX = "add sub mul div neg abs gt ge lt le eq select_n tanh logistic erf erfc"
-OPERATIONS: dict[str, Callable[..., Array]] = {name: getattr(lax, name) for name in _IN_LAX.split()}
-OPERATIONS |= {"and": lax.bitwise_and, "or": lax.bitwise_or}
-OPERATIONS |= {"max": greater, "min": lambda a, b: -greater(-a, -b)}
+COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne")
+LOGIC = ("and", "or", "not")
+FUNCTIONS = ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "logistic", "erf", "erfc")
+_ARITHMETIC = ("add", "sub", "mul", "div", "neg", "abs", "sqrt", "rsqrt", "select_n")
+OPERATIONS: dict[str, Callable[..., Array]] = {
+    **{name: getattr(lax, name) for name in (*_ARITHMETIC, *COMPARISONS, *FUNCTIONS)},
+    **{name: getattr(lax, f"bitwise_{name}") for name in LOGIC},
+    "max": greater,
+    "min": lambda a, b: -greater(-a, -b),
+    # These two round, and keep the dtype.
+    "bfloat16": lambda y: y.astype("bfloat16").astype(y.dtype),
+    "float16": lambda y: y.astype("float16").astype(y.dtype),
+}
 CONSTANT, OPERAND, NUMBER = "constant", "operand", "number"
 
 
@@ -42,6 +52,7 @@ class Operand(NamedTuple):
 class Result(NamedTuple):
     value: int = -1
     summed: Ints = ()  # The axes over which it is summed.
+    dtype: str = ""  # In a map.
 
 
 @dataclass(frozen=True)
@@ -61,6 +72,11 @@ class Formula:
 
     def __bool__(self) -> bool:
         return self != IDENTITY
+
+    @property
+    def cycles(self) -> float:
+        """For each vector."""
+        return sum(cycles_of(term.op) for term in self.terms if term.inputs)
 
     def run(
         self,
@@ -82,7 +98,7 @@ class Formula:
         return [values[result.value] for result in self.results]
 
     def evaluate(self, first: Array, *arrays: Array) -> list[Array]:
-        """The results, in JAX's own operations."""
+        """The results of an epilogue, in JAX's own operations."""
 
         def aligned(operand: Operand, array: Array) -> Array:
             sizes = dict(zip(operand.axes, array.shape, strict=True))
@@ -90,9 +106,11 @@ class Formula:
             return lax.broadcast_in_dim(array.astype(first.dtype), shape, operand.axes)
 
         operands = [aligned(*pair) for pair in zip(self.operands, arrays, strict=True)]
-        values = self.run(first, operands, partial(lax.full_like, first), _operate)
-        pairs = zip(values, self.results, strict=True)
-        return [value.sum(result.summed) if result.summed else value for value, result in pairs]
+        return self.run(first, operands, partial(lax.full_like, first), _operate)
+
+
+def cycles_of(op: Any) -> float:
+    return rates.SLOW_OPERATION_CYCLES.get(op, 1 / rates.FMA_PER_CYCLE)
 
 
 def _operate(op: Any, *values: Array) -> Array:

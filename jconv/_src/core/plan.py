@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 from jax import Array
@@ -22,7 +22,7 @@ class Recipe(Protocol):
 class Plan:
     algorithm: str
     backend: str
-    recipe: Callable[..., Array]  # Of the problem, the target and all operands.
+    recipe: Callable[..., Any]  # Of the problem, the target and all operands. A map's has its own.
     reason: str = ""  # Why it was chosen, in one line.
     cost: float = inf  # Comparable within a back end. Infinite for a plan that must be named.
 

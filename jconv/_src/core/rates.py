@@ -6,11 +6,18 @@ They are fitted to AMD Zen 2, Zen 4 and Intel Ice Lake cores. A cost is in cycle
 # A core's vector units.
 FMA_PER_CYCLE = LOADS_PER_CYCLE = 2
 FMA_LATENCY = 4
+USUAL_LANES = 8  # For estimates that are the same on every machine.
 SHUFFLE_CYCLES = 1.5
 TRANSFORM_CYCLES = 2.5  # Of Winograd's transforms, for each point of each vector.
+SLOW_OPERATION_CYCLES = {  # For each vector.
+    **{"bfloat16": 2, "float16": 2, "div": 4, "sqrt": 4, "rsqrt": 8},
+    **dict.fromkeys(("exp", "expm1", "sin", "cos", "logistic", "sigmoid", "silu", "tanh"), 10),
+    **dict.fromkeys(("log", "log1p", "erf", "erfc"), 20),
+}
 
 # Memory.
 BYTES_PER_CYCLE = 16  # To or from memory beyond a core's own caches.
+STREAMED_BYTES_PER_CYCLE = 8  # The same when all cores do little else. A store counts twice.
 CACHED_BYTES_PER_CYCLE = 32  # From the shared cache, while a kernel computes.
 SPILLED_BYTES_PER_CYCLE = 24  # For a task's data beyond each of these shares of its core's cache:
 CACHE_SHARES = (0.4, 1.25)
@@ -45,6 +52,10 @@ XLA_VECTOR_CYCLES, XLA_UNROLLED_TERMS = 0.05, 32  # The same where it unrolls a 
 XLA_MATRIX_CYCLES = 0.25  # A product in a small matrix product.
 XLA_WINDOW_CYCLES, XLA_TAPS_PER_CYCLE = 3, 16  # Of a pooling in its library.
 XLA_SCATTER_CYCLES = 3  # For each tap of a gather, or of a maximum's gradient on each axis.
+XLA_SUM_CYCLES = XLA_FUNCTION_CYCLES = 1  # What each costs it for a cell, beyond a kernel's cost.
+XLA_LONE_MAXIMUM_CYCLES = 8  # For a cell, once its library cannot run a whole softmax.
+XLA_LIBRARY_CYCLES, XLA_LIBRARY_PRODUCTS = 100_000, 1 << 19  # To start a large matrix product.
+XLA_TRANSPOSE_CYCLES = 1  # For each cell.
 XLA_SMALL_PRODUCTS = 1 << 15  # With more, its plain loops are slower than its library.
 
 # XLA's formulations against each other, counted in the products of a large matrix product.

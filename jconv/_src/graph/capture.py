@@ -9,8 +9,9 @@ from jax import Array
 from jconv._src.compat import jaxprs
 from jconv._src.compat.jaxprs import Atom, Equation
 from jconv._src.graph.convolutions import translate
+from jconv._src.graph.fold import constant_of
 from jconv._src.graph.graph import Graph
-from jconv._src.graph.windows import WINDOW_PRIMITIVES, translate_pooling
+from jconv._src.graph.windows import WINDOW_PRIMITIVES, translate_pooling, translate_spreading
 
 CONVOLUTION = "conv_general_dilated"
 LAX_WORK = {CONVOLUTION, *WINDOW_PRIMITIVES}
@@ -19,6 +20,13 @@ LAX_WORK = {CONVOLUTION, *WINDOW_PRIMITIVES}
 def translation(graph: Graph, node: Equation) -> tuple[Callable[..., Array] | str, list[Atom]]:
     """A function that does a node's work by jconv's ops, or why there is none; and its inputs."""
     name, result = node.primitive.name, node.outvars[0].aval
+    source = graph.producer(node.invars[0])
+    if name == "reduce_window_sum" and source and source.primitive.name == "pad":
+        (windows, fill), pads = source.invars, source.params["padding_config"]
+        if constant_of(graph, fill) == 0 and any(gap for *_, gap in pads):
+            spread = translate_spreading(node.params, pads, windows.aval, result)
+            if callable(spread):
+                return spread, [windows]
     if name != CONVOLUTION:
         types = [atom.aval for atom in node.invars]
         return translate_pooling(name, node.params, types, result), node.invars

@@ -15,8 +15,10 @@ from jconv._src.compat.jaxprs import Atom, Equation, Jaxpr
 from jconv._src.compat.marks import Marks, marks_of
 from jconv._src.compat.primitives import Lowering
 from jconv._src.graph.capture import CONVOLUTION, LAX_WORK, translation
+from jconv._src.graph.dense import take_dense
 from jconv._src.graph.fold import fold
 from jconv._src.graph.graph import Graph
+from jconv._src.graph.maps import take_maps
 from jconv._src.graph.memory import with_huge_pages
 from jconv._src.graph.nodes import differs_from_lax, has_a_plan, product_of, sampling_of
 from jconv._src.graph.partition import partition
@@ -98,6 +100,7 @@ class Compilation:
         # For the result of each node that stays with lax: why, or jconv's node that lost to it.
         self.left: dict[Atom, str | Equation] = {}
         self._resizing: dict[Atom, options.Options] = {}  # By the results of a resize's nodes.
+        self._accelerated: dict[Atom, options.Options] = {}  # By the results of all such nodes.
         self._compiled = cache(self._compile)
         self._calls_in = cache(self._count_calls)
 
@@ -142,9 +145,11 @@ class Compilation:
         if self._takes_resizes:
             passes.append(partial(take_resizes, wanted=self._resizing, lowering=self.lowerings[0]))
         if len(self.lowerings) == 1:
+            passes.append(partial(take_dense, wanted=self._accelerated, lowering=self.lowerings[0]))
             passes.append(
                 partial(partition, lowering=self.lowerings[0], is_loop=place.is_loop_body)
             )
+            passes.append(partial(take_maps, wanted=self._accelerated, lowering=self.lowerings[0]))
             if place.is_whole_program:
                 passes.append(partial(with_huge_pages, lowering=self.lowerings[0]))
         graph = Graph.of(jaxpr)
@@ -157,10 +162,16 @@ class Compilation:
     def _capture(self, place: _Place, graph: Graph, node: Equation) -> Sequence[Atom]:
         """Inline calls, so that neighbours meet, compile other bodies, and take over lax's work."""
         name = node.primitive.name
-        if place.in_resize and name in RESIZE_WORK and not marks.is_annotated(node):
-            own = marks_of(node, place.marks)
-            if own.is_accelerated and own.options.native:
-                self._resizing[node.outvars[0]] = place.known(own)
+        own = marks_of(node, place.marks)
+        if (
+            node.outvars
+            and own.is_accelerated
+            and own.options.native
+            and not marks.is_annotated(node)
+        ):
+            self._accelerated[node.outvars[0]] = known = place.known(own)
+            if place.in_resize and name in RESIZE_WORK:
+                self._resizing[node.outvars[0]] = known
         if (name not in jaxprs.CONTROL_FLOW and name not in LAX_WORK) or marks.is_annotated(node):
             return graph.add(node)
         inside = place.within(node)

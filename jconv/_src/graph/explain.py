@@ -19,6 +19,7 @@ from jconv._src.graph.compiler import Compilation
 from jconv._src.graph.nodes import plan_of, product_of, sampling_of
 from jconv._src.graph.show import part_names
 from jconv._src.primitives.linear_op import PREFIX
+from jconv._src.primitives.maps import MapCall
 from jconv._src.primitives.pooling import PoolCall
 from jconv._src.primitives.regions import Product
 from jconv._src.primitives.sampling import SamplingCall
@@ -114,6 +115,8 @@ def _record(node: Equation, compilation: Compilation) -> Record | None:
     if isinstance(verdict, str):
         return _left_to_lax(node).because(f"left to lax, as {verdict}")
     node, product = verdict, product_of(verdict)
+    if isinstance(node.params.get("call"), MapCall):
+        return _map(node, compilation.lowerings[0])
     call = product.call if product else sampling_of(node) or node.params.get("call")
     if not node.primitive.name.startswith(PREFIX) or not getattr(call, "name", None):
         return None
@@ -148,6 +151,20 @@ def _left_to_lax(node: Equation) -> Record:
     else:
         terms = prod(params["window_dimensions"])
     return Record(node.primitive.name, shapes, prod(shapes[-1]) * terms, "lax")
+
+
+def _map(node: Equation, lowering: Lowering) -> Record:
+    call: MapCall = node.params["call"]
+    formula, plan = call.problem.formula, call.plan(lowering.at(node))
+    ops = [str(term.op) for term in formula.terms if term.inputs]
+    sums = sum(bool(result.summed) for result in formula.results)
+    arrays = [
+        shape for shape in _shapes(node)[: len(node.invars)] if prod(shape) == call.problem.size
+    ]
+    shapes = *arrays, node.outvars[0].aval.shape
+    parts = [*dict.fromkeys(ops), *[f"{sums} sum{'s' * (sums > 1)}"] * bool(sums)]
+    record = Record("elementwise", shapes, (len(ops) + sums) * call.problem.size, plan.algorithm)
+    return record.because(f"fused {', '.join(parts)}", plan)
 
 
 def _convolution(node: Equation, product: Product, plan: Plan) -> Record:

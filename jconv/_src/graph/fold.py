@@ -15,7 +15,8 @@ from jconv._src.primitives.linear_op import PREFIX
 
 # These change no value but by rounding, and only a reshape or a broadcast can change their order.
 MOVES = ("reshape", "squeeze", "broadcast_in_dim", "copy", "convert_element_type")
-_PURE = {*MOVES, *OPERATIONS, "transpose", "rev", "pad", "slice", "concatenate", "rsqrt"}
+_PURE = {*MOVES, *OPERATIONS, "transpose", "rev", "pad", "slice", "concatenate"}
+_PURE |= {"square", "integer_pow", "add_any", "reduce_sum"}
 
 
 def constant_of(graph: Graph, atom: Atom) -> float | None:

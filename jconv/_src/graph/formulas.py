@@ -1,7 +1,6 @@
 """Read the elementwise nodes that follow a kernel as a Formula."""
 
 from collections.abc import Iterator
-from functools import reduce
 from math import inf, prod
 
 import numpy as np
@@ -10,33 +9,17 @@ from jconv._src.backends.native.runtime.threads import MAX_EXTRAS
 from jconv._src.compat import jaxprs, marks
 from jconv._src.compat.jaxprs import Atom, Equation
 from jconv._src.core.dtypes import FLOATS
-from jconv._src.core.formula import CONSTANT, OPERAND, OPERATIONS, Formula, Operand, Term
+from jconv._src.core.formula import CONSTANT, OPERAND, Formula, Operand, Term
 from jconv._src.core.geometry import Ints
 from jconv._src.graph.fold import MOVES, constant_of
 from jconv._src.graph.graph import Graph
+from jconv._src.graph.terms import MASKS, keeps_order, placed_sizes, spelling
 
 MAX_TERMS = 64
-_MASKS = ("gt", "ge", "lt", "le", "eq", "and", "or")
-_BOOLEAN_INPUTS = {"and": [True, True], "or": [True, True], "select_n": [True, False, False]}
 
 
 class UnfusableError(Exception):
     pass
-
-
-def _placed_sizes(node: Equation) -> Ints | None:
-    """The shape of a broadcast's operand on the result's axes, unless it is transposed too."""
-    pairs = zip(node.params["broadcast_dimensions"], node.invars[0].aval.shape, strict=True)
-    sizes = {axis: size for axis, size in pairs if size != 1}
-    if list(sizes) != sorted(sizes):
-        return None
-    return tuple(sizes.get(axis, 1) for axis in range(node.outvars[0].aval.ndim))
-
-
-def _keeps_order(node: Equation) -> bool:
-    if node.primitive.name == "broadcast_in_dim":
-        return _placed_sizes(node) is not None
-    return node.primitive.name != "reshape" or node.params["dimensions"] is None
 
 
 class FormulaReader:
@@ -76,23 +59,16 @@ class FormulaReader:
         return dtype.name in ("bool", *FLOATS) and dtype.itemsize <= self.dtype.itemsize
 
     def _operate(self, node: Equation) -> int:
-        name, result = node.primitive.name, node.outvars[0].aval
-        name = "add" if name == "add_any" else name
-        power = 2 if name == "square" else node.params["y"] if name == "integer_pow" else 0
-        if not (name in OPERATIONS or 0 < power <= 4 or (name in MOVES and _keeps_order(node))):
+        spell, result = spelling(node), node.outvars[0].aval
+        if not (spell or (node.primitive.name in MOVES and keeps_order(node))):
             raise UnfusableError
         if result.size != prod(self.shape) or not self._holds(result.dtype):
             raise UnfusableError
         inputs = [self._read(atom, result.shape) for atom in node.invars]
-        if name in MOVES:
-            self._convert(node.invars[0].aval.dtype, result.dtype)
-            return inputs[0]
-        kinds = [atom.aval.dtype == bool for atom in node.invars]
-        if kinds != _BOOLEAN_INPUTS.get(name, [False] * len(kinds)):
-            raise UnfusableError
-        if power:
-            return reduce(lambda a, b: self._term("mul", a, b), inputs * power)
-        return self._term(name, *inputs)
+        if spell:
+            return spell(self._term, *inputs)
+        self._convert(node.invars[0].aval.dtype, result.dtype)
+        return inputs[0]
 
     def _convert(self, given: np.dtype, wanted: np.dtype) -> None:
         if given != wanted:
@@ -109,10 +85,10 @@ class FormulaReader:
         if (constant := constant_of(self.graph, atom)) is not None:
             return self._term(CONSTANT, constant=constant.hex())
         source, sizes = self.graph.producer(atom), atom.aval.shape
-        if source and source.primitive.name in _MASKS:  # A mask is cheaper to make than to read.
+        if source and source.primitive.name in MASKS:  # A mask is cheaper to make than to read.
             return self._operate(source)
-        if source and source.primitive.name == "broadcast_in_dim" and _keeps_order(source):
-            atom, sizes = source.invars[0], _placed_sizes(source)
+        if source and source.primitive.name == "broadcast_in_dim" and keeps_order(source):
+            atom, sizes = source.invars[0], placed_sizes(source)
         if atom.aval.dtype == bool:
             raise UnfusableError
         axes = self._axes(sizes, shape)

@@ -83,20 +83,27 @@ class Graph:
         """Add what a function does, as if it had been called in the place of a node."""
         return self.inline(jaxprs.trace_at(function, inputs, place), inputs, place, Graph.add_flat)
 
-    def rewritten(self, rule: Rule) -> "Graph":
-        """With what the rule makes of each node, and without the nodes that nothing needs."""
-        graph = Graph(self.source)
-        for node in self.nodes:
-            results = rule(graph, node.replace(invars=graph.successors(node.invars)))
-            graph._successors.update(zip(node.outvars, results, strict=True))
-        graph.outputs = graph.successors(self.outputs)
-        needed, kept = set(jaxprs.variables(graph.outputs)), []
-        for node in reversed(graph.nodes):
+    def copy(self, node: Equation, rule: Rule) -> None:
+        """Add what the rule makes of a node of the graph that this one is rewritten from."""
+        results = rule(self, node.replace(invars=self.successors(node.invars)))
+        self._successors.update(zip(node.outvars, results, strict=True))
+
+    def closed(self, outputs: Sequence[Atom]) -> "Graph":
+        """With that graph's outputs, and without the nodes that nothing needs."""
+        self.outputs = self.successors(outputs)
+        needed, kept = set(jaxprs.variables(self.outputs)), []
+        for node in reversed(self.nodes):
             if node.effects or not needed.isdisjoint(node.outvars):
                 kept.append(node)
                 needed.update(jaxprs.variables(node.invars))
-        graph.nodes = kept[::-1]
-        return graph
+        self.nodes = kept[::-1]
+        return self
+
+    def rewritten(self, rule: Rule) -> "Graph":
+        graph = Graph(self.source)
+        for node in self.nodes:
+            graph.copy(node, rule)
+        return graph.closed(self.outputs)
 
     def verify(self) -> None:
         """Each value is made once, before it is read, with the type that its node gives it."""

@@ -20,7 +20,7 @@ def product_of(node: Equation) -> Product | None:
     """The convolution that a node runs, with all that is fused into it."""
     call = node.params.get("call")
     if isinstance(call, Region):
-        return call.as_layer()
+        return call.whole if isinstance(call.whole, Product) else None
     if not isinstance(call, ConvCall):
         return None
     op: Any = node.primitive.name.removeprefix(PREFIX)
@@ -30,8 +30,7 @@ def product_of(node: Equation) -> Product | None:
 def sampling_of(node: Equation) -> SamplingCall | None:
     """Likewise, for a resampling, a warp or an unpooling."""
     call = node.params.get("call")
-    if isinstance(call, Region):
-        return call.as_sampling()
+    call = call.whole if isinstance(call, Region) else call
     return call if isinstance(call, SamplingCall) else None
 
 
@@ -65,12 +64,12 @@ def plan_of(node: Equation, lowering: Lowering) -> Plan | None:
     """The one that it will get when it is lowered, if it is one of jconv's ops that have plans."""
     types = [atom.aval for atom in node.invars]
     if product := product_of(node):
-        call = replace(product.call, target=target_at(node, lowering))
-        return call.plan(call.problem(product.op, *types[:2]))
+        layer = replace(product.call, target=target_at(node, lowering))
+        return layer.plan(layer.problem(product.op, *types[:2]))
     if sampling := sampling_of(node):
         sampling = replace(sampling, target=target_at(node, lowering))
         return sampling.plan(sampling.problem(*types[: sampling.arity]))
-    if isinstance(pooling := node.params.get("call"), PoolCall):
-        pooling = replace(pooling, target=target_at(node, lowering))
+    if isinstance(call := node.params.get("call"), PoolCall):
+        pooling = replace(call, target=target_at(node, lowering))
         return pooling.plan(pooling.problem(types[0].shape))
     return None

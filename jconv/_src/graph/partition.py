@@ -14,12 +14,13 @@ from jconv._src.compat.jaxprs import Atom, Equation
 from jconv._src.compat.primitives import Lowering
 from jconv._src.core.dtypes import FLOATS
 from jconv._src.core.formula import IDENTITY, Formula
-from jconv._src.graph.fold import constant_of, unmoved
+from jconv._src.graph.fold import MOVES, constant_of, unmoved
 from jconv._src.graph.formulas import FormulaReader, UnfusableError
 from jconv._src.graph.graph import Graph
-from jconv._src.graph.nodes import is_native, product_of, sampling_of, target_at
+from jconv._src.graph.nodes import is_native, product_of, sampling_of
+from jconv._src.graph.terms import spelling
 from jconv._src.primitives.convolutions import ConvCall
-from jconv._src.primitives.regions import Product, Region, partial_sums
+from jconv._src.primitives.regions import Product, Region
 from jconv._src.primitives.sampling import SamplingCall
 
 
@@ -52,12 +53,7 @@ class Fused(NamedTuple):
     result: Atom
 
     def run(self, *arrays: Array) -> Array:
-        formula, shape, own = (
-            self.region.steps[-1],
-            self.region.results[0].shape,
-            len(self.head.inputs),
-        )
-        assert isinstance(formula, Formula)
+        formula, shape, own = self.region.formula, self.region.result.shape, len(self.head.inputs)
         operands = [
             array.reshape(shape)
             if len(operand.axes) > 1
@@ -66,7 +62,7 @@ class Fused(NamedTuple):
             )
             for operand, array in zip(formula.operands, arrays[own:], strict=True)
         ]
-        return self.region(*arrays[:own], *operands)[0].reshape(self.result.aval.shape)
+        return self.region(*arrays[:own], *operands).reshape(self.result.aval.shape)
 
 
 class _Partition:
@@ -75,6 +71,7 @@ class _Partition:
     def __init__(self, graph: Graph, is_loop: bool) -> None:
         self.graph, self.users = graph, graph.users
         self.taken = {len(graph.nodes)}  # The index that stands for the graph's outputs.
+        self.results: set[Atom] = set()  # Of the regions so far.
         self.carried = set(jaxprs.variables([unmoved(graph, a) for a in graph.outputs if is_loop]))
 
     def grow(self, head: Head) -> Fused | None:
@@ -96,17 +93,37 @@ class _Partition:
             is_last = reader.numbers[result] == len(reader.terms) > len(head.epilogue.terms)
             if not values and is_last and result.aval.dtype != bool:
                 inputs = [*head.inputs, *reader.atoms]
-                if head.sums_alike_for(result.aval.dtype) and not self._needs_a_copy(
-                    inputs, result
-                ):
-                    steps = head.step, Formula(tuple(reader.terms), tuple(reader.operands))
+                adds_a_pass = self._needs_a_copy(inputs, result) or (
+                    self._stays_in_registers(result)
+                    and any(self._is_never_stored(atom, result) for atom in reader.atoms)
+                )
+                if head.sums_alike_for(result.aval.dtype) and not adds_a_pass:
+                    formula = Formula(tuple(reader.terms), tuple(reader.operands))
                     kind = jax.ShapeDtypeStruct(sums.aval.shape, result.aval.dtype)
-                    region = Region(steps, (kind,), call.options)
-                    found = Fused(region, inputs, head, result)
+                    found = Fused(Region(head.step, formula, kind), inputs, head, result)
                     kept = set(members)
             values.append(result)
         self.taken |= kept
+        self.results.update([found.result] if found else [])
         return found
+
+    def _stays_in_registers(self, atom: Atom) -> bool:
+        """Whether only elementwise work and sums read it, which could make it again."""
+        for index in self.users[atom]:
+            node = self.graph.nodes[index] if index < len(self.graph.nodes) else None
+            if node is None or (
+                node.primitive.name in MOVES and not self._stays_in_registers(node.outvars[0])
+            ):
+                return False
+            if not (spelling(node) or node.primitive.name in (*MOVES, "reduce_sum")):
+                return False
+        return True
+
+    def _is_never_stored(self, operand: Atom, result: Atom) -> bool:
+        """Unless a kernel reads it, as the input of an activation after a norm."""
+        source = self.graph.producer(operand := unmoved(self.graph, operand))
+        is_made = source and spelling(source) and operand.aval.size == result.aval.size
+        return bool(is_made) and operand not in self.results and self._stays_in_registers(operand)
 
     def _needs_a_copy(self, inputs: list[Atom], result: Atom) -> bool:
         """XLA's own last step can update a loop's state in place, where a kernel cannot."""
@@ -150,33 +167,15 @@ def _head(node: Equation, lowering: Lowering) -> Head | None:
     return head if node.outvars[0].aval.dtype.name in FLOATS and is_native(node, lowering) else None
 
 
-def _sum_region(graph: Graph, node: Equation, lowering: Lowering) -> Region | None:
-    """For a sum of what a weight gradient reads, which must be in memory anyway."""
-    if node.primitive.name != "reduce_sum" or not jaxprs.variables(node.invars):
-        return None
-    (atom,), axes = node.invars, tuple(node.params["axes"])
-    readers = [graph.nodes[n] for n in graph.users[atom] if n < len(graph.nodes)]
-    for op, call in filter(None, map(product_of, readers)):
-        array, target = atom.aval, target_at(node, lowering)
-        if op == "weight_grad" and partial_sums(
-            array.shape, array.dtype, axes, target, call.options
-        ):
-            return Region.summing(array, axes, call.options)
-    return None
-
-
 def partition(graph: Graph, lowering: Lowering, is_loop: bool) -> Graph:
     growth = _Partition(graph, is_loop)
     heads = [head for node in graph.nodes if (head := _head(node, lowering))]
     layers = {fused.result: fused for head in heads if (fused := growth.grow(head))}
-    sums = {
-        n.outvars[0]: region for n in graph.nodes if (region := _sum_region(graph, n, lowering))
-    }
 
     def rule(parted: Graph, node: Equation) -> Sequence[Atom]:
         result = node.outvars[0] if node.outvars else None
         if fused := layers.get(result):
             return parted.call(fused.run, parted.successors(fused.inputs), fused.head.node)
-        return parted.call(sums[result], node.invars, node) if result in sums else parted.add(node)
+        return parted.add(node)
 
     return graph.rewritten(rule)

@@ -16,11 +16,12 @@ from jconv._src.backends.xla import costs, fft
 from jconv._src.backends.xla import pooling as xla_pooling
 from jconv._src.backends.xla import resampling as xla_resampling
 from jconv._src.core import rates
+from jconv._src.core.maps import MapProblem
 from jconv._src.core.plan import Algorithm, Plan
 from jconv._src.core.pooling import PoolProblem
 from jconv._src.core.problem import PRODUCTS_PER_BLOCK, Problem, nominal
 from jconv._src.core.resampling import ResampleProblem
-from jconv._src.core.target import Target
+from jconv._src.core.target import Cpu, Target
 from jconv._src.core.warping import IndexedProblem, SlopeProblem, WarpProblem
 from jconv._src.errors import BadValueError
 from jconv._src.options import Options
@@ -83,14 +84,22 @@ def choose_pooling(p: PoolProblem, target: Target, options: Options) -> Plan:
     return Plan("lax", "xla", xla_pooling.pool, XLA_IS_CHEAPER)
 
 
-def choose_row_sums(p: PoolProblem, target: Target, options: Options) -> Plan | None:
-    """The kernel that begins a sum over all rows, unless XLA's own sum is cheaper."""
-    from jconv._src.backends.native import pooling
+def cpu_for(target: Target, options: Options) -> Cpu | None:
+    """For maps and dense layers. Where XLA shares the arrays out, it keeps that work."""
+    native = None if target.partitioned else _permitted(target, options).native
+    return native if isinstance(native, Cpu) else None
 
-    plan = pooling.plan(p, _permitted(target, options))
-    if isinstance(plan, str) or _xla_wins(costs.column_sum_cycles(p), plan, options):
-        return None
-    return plan
+
+def plan_map(p: MapProblem, target: Target, options: Options) -> Plan | None:
+    from jconv._src.backends.native import maps
+
+    return maps.plan(p, cpu) if (cpu := cpu_for(target, options)) else None
+
+
+def choose_map(p: MapProblem, target: Target, options: Options) -> Plan | None:
+    """For one that stands alone. None if XLA is to run it."""
+    plan = plan_map(p, target, options)
+    return None if plan is None or _xla_wins(costs.map_cycles(p), plan, options) else plan
 
 
 def choose_sampling(p: ResampleProblem | IndexedProblem, target: Target, options: Options) -> Plan:

@@ -13,10 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jconv._src.core.dtypes import FLOATS, accumulation_dtype
 from jconv._src.core.geometry import Ints
+from jconv._src.core.maps import MapProblem
 from jconv._src.options import Options
+from jconv._src.planning.choice import choose_map
 from jconv._src.primitives.linear_op import Call, LinearOp, MappedAxes
-from jconv._src.primitives.regions import Region
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +66,11 @@ def repeat(call: RepeatCall, bias: Array) -> Array:
 def total(call: RepeatCall, array: Array) -> Array:
     axes = tuple(axis for axis, count in enumerate(call.counts) if count != 1)
     shape = _total_shape(call, array.shape)
-    return Region.summing(array, axes, call.options).run(call.target, array)[0].reshape(shape)
+    if axes and call.target.is_one_cpu and array.size and array.dtype.name in FLOATS:
+        p = MapProblem.summing(array.shape, array.dtype, axes)
+        if plan := choose_map(p, call.target, call.options):
+            return plan.recipe([jax.ShapeDtypeStruct(shape, array.dtype)], array)[0]
+    return array.sum(axes, accumulation_dtype(array.dtype), keepdims=True).astype(array.dtype)
 
 
 repeat.defvjp(lambda call, x: (repeat(call, x), None), lambda call, _, dy: (total(call, dy),))

@@ -6,12 +6,18 @@ in elapsed cycles.
 
 from math import inf, prod
 
+import jax.numpy as jnp
+import numpy as np
+
 from jconv._src import compat
 from jconv._src.core import rates
+from jconv._src.core.dtypes import accumulation_dtype
+from jconv._src.core.formula import FUNCTIONS
+from jconv._src.core.maps import MapProblem
 from jconv._src.core.pooling import PoolProblem
 from jconv._src.core.problem import Problem
 from jconv._src.core.resampling import ResampleProblem
-from jconv._src.core.target import Target
+from jconv._src.core.target import Cpu, Target
 from jconv._src.core.warping import IndexedProblem
 
 
@@ -92,9 +98,27 @@ def gathering_cycles(p: ResampleProblem | IndexedProblem) -> float:
     return (p.products + prod(p.result_shape)) * rates.XLA_SCATTER_CYCLES
 
 
-def column_sum_cycles(p: PoolProblem) -> float:
-    """Of summing all rows of the image."""
-    return prod(p.image_shape) * rates.XLA_SCALAR_CYCLES
+def matrix_cycles(
+    rows: int, columns: int, terms: int, dtype: np.dtype, transposes: bool, cpu: Cpu
+) -> float:
+    """Its library is near the peak rate. It copies a first operand that it must transpose."""
+    lanes = cpu.vector_bytes // accumulation_dtype(dtype).itemsize
+    products = rows * columns * terms / (lanes * rates.FMA_PER_CYCLE * rates.USUAL_WORKERS)
+    copying = rows * terms * transposes * rates.XLA_TRANSPOSE_CYCLES
+    return rates.XLA_LIBRARY_CYCLES + products + copying
+
+
+def map_cycles(p: MapProblem) -> float:
+    """On a CPU."""
+    f, rank = p.formula, len(p.shape)
+    moved = sum(jnp.dtype(o.dtype).itemsize for o in f.operands if len(o.axes) == rank)
+    moved += sum(2 * jnp.dtype(r.dtype).itemsize for r in f.results if not r.summed)
+    shared = p.size * (moved / rates.STREAMED_BYTES_PER_CYCLE + f.cycles / rates.USUAL_LANES)
+    shared /= rates.USUAL_WORKERS if shared > rates.WAKE_CYCLES else 1
+    sums = sum(bool(result.summed) for result in f.results)
+    functions = sum(term.op in FUNCTIONS for term in f.terms)
+    slowly = p.size * (sums * rates.XLA_SUM_CYCLES + functions * rates.XLA_FUNCTION_CYCLES)
+    return shared + slowly + len(f.results) * rates.CALL_CYCLES
 
 
 def _is_slow_on_a_cpu(p: Problem) -> bool:

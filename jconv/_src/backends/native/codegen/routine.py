@@ -16,7 +16,8 @@ import numpy as np
 from jconv._src.backends.native.codegen.ir import Function, Operand, Pointer, Value
 
 FIND = "jconv_find"  # The runtime's function from a routine's key to its address.
-# The order of a call's buffers. The first is its formula's numbers, one in each word.
+# The order of a call's buffers. The first is its formula's numbers, one in each word. Any further
+# results follow the operands.
 NUMBERS, RESULT, SCRATCH, FIRST, SECOND, EXTRAS = range(6)
 
 T = TypeVar("T")

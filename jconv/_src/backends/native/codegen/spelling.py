@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jconv._src.core.activations import Clip, LeakyRelu
-from jconv._src.core.formula import CONSTANT, NUMBER, OPERAND, Formula, Result, Term
+from jconv._src.core.formula import CONSTANT, NUMBER, OPERAND, Formula, Term
 from jconv._src.core.geometry import Ints
 
 _CLIPS = {"relu": Clip(0, float("inf")), "relu6": Clip(0, 6)}
@@ -42,8 +42,11 @@ def spelled(formula: Formula, dtype: np.dtype) -> tuple[Formula, Ints]:
         return term(op, y, *others)
 
     operands = [term(OPERAND) for _ in formula.operands]
-    (result,) = formula.run(0, operands, constant, operate)
-    results = (Result(-1 if result == len(terms) else result),)
+    values = formula.run(0, operands, constant, operate)
+    results = tuple(
+        result._replace(value=-1 if value == len(terms) else value)
+        for result, value in zip(formula.results, values, strict=True)
+    )
     with np.errstate(over="ignore"):
         bits = np.array(numbers, dtype).view(f"i{dtype.itemsize}")
     return Formula(tuple(terms), formula.operands, results), tuple(bits.tolist())

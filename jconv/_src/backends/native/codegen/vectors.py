@@ -206,26 +206,45 @@ class Vectors:
     def widen(self, raw: Value, dtype: str) -> Value:
         if dtype in ("int8", "uint8"):
             return raw.cast("sitofp" if dtype == "int8" else "uitofp", self.simd.type.element)
-        if dtype == "bfloat16":
-            raw = (raw.cast("zext", "i32") << 16).cast("bitcast", "float")
-        return raw.cast("fpext", self.simd.type.element)
+        return widened(raw, dtype, self.simd.type.element)
 
     def _narrow(self, value: Value, dtype: str) -> Value:
-        if itemsize(dtype) < 4:  # No CPU rounds float64 to 16 bits in one step.
-            value = value.cast("fptrunc", "float")
-        if dtype != "bfloat16":
-            return value.cast("fptrunc", ELEMENTS[dtype])
-        bits = value.view("i32")
-        to_nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)
-        return (self.f.where(value.equals(value), to_nearest_even, 0x7FC00000) >> 16).cast(
-            "trunc", "i16"
-        )
+        return narrowed(value, dtype)
 
     def total(self, value: Value) -> Value:
         """The sum of the lanes, by halves."""
         while (half := value.type.lanes // 2) > 0:
             value = value.shuffle(range(half)) + value.shuffle(range(half, 2 * half))
         return self.f.value(Type(value.type.element), f"extractelement {value}, i32 0")
+
+
+def widened(raw: Value, dtype: str, element: str) -> Value:
+    if dtype == "bfloat16":
+        raw = (raw.cast("zext", "i32") << 16).cast("bitcast", "float")
+    return raw.cast("fpext", element)
+
+
+def narrowed(value: Value, dtype: str) -> Value:
+    if value.type.element == "i1":
+        return value.cast("zext", "i8")
+    if itemsize(dtype) < 4:  # No CPU rounds float64 to 16 bits in one step.
+        value = value.cast("fptrunc", "float")
+    if dtype != "bfloat16":
+        return value.cast("fptrunc", ELEMENTS[dtype])
+    return (_with_bfloat16_on_top(value) >> 16).cast("trunc", "i16")
+
+
+def rounded(dtype: str, value: Value) -> Value:
+    """To the nearest of a 16-bit dtype's numbers, in the value's own type."""
+    if dtype == "bfloat16" and value.type.bits == 32:
+        return (_with_bfloat16_on_top(value) & -0x10000).view("float")
+    return widened(narrowed(value, dtype), dtype, value.type.element)
+
+
+def _with_bfloat16_on_top(value: Value) -> Value:
+    bits = value.view("i32")
+    to_nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)
+    return value.f.where(value.equals(value), to_nearest_even, 0x7FC00000)
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:

@@ -1,20 +1,23 @@
 """Finish sums while they are in registers, and write them out."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jconv._src.backends.native.codegen.elementwise import TRANSCENDENTAL, on_vectors
+from jconv._src.backends.native.codegen.elementwise import on_vectors
 from jconv._src.backends.native.codegen.integers import requantize
 from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, Variable, itemsize
 from jconv._src.backends.native.codegen.routine import EXTRAS, NUMBERS, RESULT
 from jconv._src.backends.native.codegen.vectors import Lanes, Vectors
 from jconv._src.core.formula import Formula
+from jconv._src.core.geometry import round_up
 from jconv._src.core.requantization import Requantization
 
-MAX_UNROLLED_TERMS = 8
+MAX_UNROLLED_CYCLES = 8
+TOGETHER = 4  # The vectors that go through a longer formula at once.
 
 
 class Ending(NamedTuple):
@@ -44,8 +47,7 @@ def _is_long(epilogue: Formula | Requantization) -> bool:
     """Whether its code is too long to repeat for every register of a block."""
     if isinstance(epilogue, Requantization):
         return epilogue.leaks or epilogue.rounding != "onnx"
-    ops = [term.op for term in epilogue.terms if term.inputs]
-    return len(ops) > MAX_UNROLLED_TERMS or any(op in TRANSCENDENTAL for op in ops)
+    return epilogue.cycles > MAX_UNROLLED_CYCLES
 
 
 class Finisher:
@@ -63,8 +65,8 @@ class Finisher:
     def _read(self, pointer: Pointer, count: Operand, pitch: Operand = 1) -> Value:
         return self.v.read(pointer, None if count is None else Lanes(0, count), pitch)
 
-    def finish(self, sums: Value, cell: Cell) -> Value:
-        """If an operand is read per cell, the cell lies in the result."""
+    def _operands(self, cell: Cell) -> list[Value]:
+        """If one is read per cell, the cell lies in the result."""
 
         def operand(is_per_cell: bool, start: Pointer) -> Value:
             if is_per_cell:
@@ -73,21 +75,34 @@ class Finisher:
             at = start + cell.channel
             return self._read(at, cell.count) if self.lanes_are_channels else self.v.broadcast(at)
 
+        unread = 2 * isinstance(self.epilogue, Requantization)
+        return [operand(*read) for read in self.operands[unread:]]
+
+    def _apply(self, sums: Value, *operands: Value) -> Value:
+        """To vectors of any length."""
         if isinstance(self.epilogue, Requantization):
-            return requantize(self.epilogue, sums, [operand(*read) for read in self.operands[2:]])
-        operands = [operand(*read) for read in self.operands]
-        numbers = (
-            self.v.broadcast((self.numbers + n).to(self.v.simd.dtype)) for n in itertools.count()
-        )
-        return self.epilogue.run(sums, operands, self.v.constant, on_vectors, numbers)[0]
+            return requantize(self.epilogue, sums, list(operands))
+        stored = ((self.numbers + n).to(self.v.simd.dtype) for n in itertools.count())
+        numbers = (pointer.load().splat(sums.type.lanes) for pointer in stored)
+        constant = partial(self.v.f.literal, sums.type)
+        return self.epilogue.run(sums, operands, constant, on_vectors, numbers)[0]
+
+    def finish(self, sums: Value, cell: Cell) -> Value:
+        return self._apply(sums, *self._operands(cell))
+
+    def _totals(
+        self, values: Sequence[Value], cells: Sequence[Cell], ending: Ending
+    ) -> list[Variable]:
+        totals = list(map(Variable, values))
+        if not self.is_final:
+            with self.v.f.when(ending.is_first.equals(0)):
+                for total, cell in zip(totals, cells, strict=True):
+                    total.set(total.get() + self._read(cell.pointer, cell.count))
+        return totals
 
     def _write(self, values: Sequence[Value], cells: Sequence[Cell], ending: Ending) -> None:
         """All is read before anything is written, so a cell may appear twice."""
-        pairs = [(Variable(value), cell) for value, cell in zip(values, cells, strict=True)]
-        if not self.is_final:
-            with self.v.f.when(ending.is_first.equals(0)):
-                for total, cell in pairs:
-                    total.set(total.get() + self._read(cell.pointer, cell.count))
+        pairs = list(zip(self._totals(values, cells, ending), cells, strict=True))
         with self.v.f.when(self.is_final or ending.is_last > 0):
             for total, cell in pairs:
                 total.set(self.finish(total.get(), cell))
@@ -107,24 +122,65 @@ class Finisher:
         """
         f, lanes = self.v.f, self.v.lanes
 
-        def unrolled() -> None:
-            cells = [cell_at(index, True) for index in np.ndindex(values.shape)]
-            self._write(list(values.flat), cells, ending)
-
-        def in_a_loop() -> None:
-            spilled, at = f.array(self.v.simd.dtype, values.size * lanes), f.variable(0)
+        def spill() -> Pointer:
+            spilled = f.array(self.v.simd.dtype, round_up(values.size, TOGETHER) * lanes)
             for n, value in enumerate(values.flat):
                 (spilled + n * lanes).store(value)
+            return spilled
+
+        def full_cells() -> list[Cell]:
+            return [cell_at(index, True) for index in np.ndindex(values.shape)]
+
+        def each_cell() -> Iterator[tuple[Value, Cell]]:
+            at = f.variable(0)
             for index in f.loops(values.shape):
                 cell = cell_at(index, False)
                 with f.when(cell.count > 0):
-                    self._write([(spilled + at.get()).load(lanes)], [cell], ending)
+                    yield at.get(), cell
                 at.set(at.get() + lanes)
 
-        if _is_long(self.epilogue):
+        def in_a_loop() -> None:
+            spilled = spill()
+            for at, cell in each_cell():
+                self._write([(spilled + at).load(lanes)], [cell], ending)
+
+        def for_all(action: Callable[[Operand, Cell], object]) -> None:
+            f.choose(
+                is_full,
+                lambda: [action(n * lanes, cell) for n, cell in enumerate(full_cells())],
+                lambda: [action(at, cell) for at, cell in each_cell()],
+            )
+
+        if not _is_long(self.epilogue):
+            f.choose(
+                is_full, lambda: self._write(list(values.flat), full_cells(), ending), in_a_loop
+            )
+        elif isinstance(self.epilogue, Requantization):
             in_a_loop()
         else:
-            f.choose(is_full, unrolled, in_a_loop)
+            self._finish_together(spill(), values.size, ending, for_all)
+
+    def _finish_together(
+        self, spilled: Pointer, count: int, ending: Ending, for_all: Callable[..., None]
+    ) -> None:
+        """A long formula is one chain of latencies. It runs on copies, with no addressing."""
+        f, v = self.v.f, self.v
+        arrays = [
+            spilled,
+            *(f.array(v.simd.dtype, round_up(count, TOGETHER) * v.lanes) for _ in self.operands),
+        ]
+
+        def gather(at: Operand, cell: Cell) -> None:
+            (total,) = self._totals([v.read(spilled + at)], [cell], ending)
+            for array, value in zip(arrays, (total.get(), *self._operands(cell)), strict=True):
+                (array + at).store(value)
+
+        for_all(gather)
+        with f.when(self.is_final or ending.is_last > 0):
+            for at in f.loop(0, count * v.lanes, TOGETHER * v.lanes):
+                wide = [(array + at).load(TOGETHER * v.lanes) for array in arrays]
+                (spilled + at).store(self._apply(*wide))
+        for_all(lambda at, cell: v.write(cell.pointer, v.read(spilled + at), cell.count))
 
 
 values_of: Any = np.vectorize(Variable.get, otypes=[object])

@@ -1,8 +1,8 @@
 """The one function that XLA calls. No Python runs in it, unless a routine is missing.
 
-A call has two results, the op's and the scratch, and three attributes: the `keys` of its routines,
-their descriptions in `routines`, and the program's `words`. Executables outlive versions of jconv,
-so a change to these must come with a new TARGET_NAME.
+A call's results are the op's first, the scratch, and any others. It has three attributes: the
+`keys` of its routines, their descriptions in `routines`, and the program's `words`. Executables
+outlive versions of jconv, so a change to these must come with a new TARGET_NAME.
 """
 
 import ctypes
@@ -143,8 +143,12 @@ def _new_job(frame: Pointer, words: Pointer) -> Pointer:
     job = f.pointer(f.invoke("calloc", Job.TAKEN + STAGES * workers * LINE_WORDS, 8), "int64")
     with f.when(job.as_word().equals(0)):
         _fail(frame, _message(_NO_MEMORY))
-    for side, start, count in [(Frame.RESULTS, RESULT, 2), (Frame.OPERANDS, FIRST, operands)]:
-        for index in f.loop(0, count):
+    for side, start, first, end in [
+        (Frame.RESULTS, RESULT, 0, 2),
+        (Frame.OPERANDS, FIRST, 0, operands),
+        (Frame.RESULTS, RESULT + operands, 2, frame[Frame.RESULT_COUNT]),
+    ]:
+        for index in f.loop(first, end):
             job[Job.BUFFERS + start + index] = frame.follow(side).follow(index)[xla_ffi.BUFFER_DATA]
     job[Job.BUFFERS + NUMBERS] = (words + Header.NUMBERS).as_word()
     for word in range(Job.WORDS):

@@ -1,5 +1,6 @@
 """Stages of tasks, and the call that hands them to XLA."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -67,6 +68,12 @@ class Program:
         }
 
     def __call__(self, result: jax.ShapeDtypeStruct, *operands: Array) -> Array:
+        return self.run([result], operands)[0]
+
+    def run(
+        self, results: Sequence[jax.ShapeDtypeStruct], operands: Sequence[Array]
+    ) -> list[Array]:
         # Scratch is a second result, so that XLA owns it and uses the memory again.
-        scratch = jax.ShapeDtypeStruct((self.scratch_bytes,), np.uint8)
-        return jax.ffi.ffi_call(TARGET_NAME, (result, scratch))(*operands, **self.link())[0]
+        kinds = results[0], jax.ShapeDtypeStruct((self.scratch_bytes,), np.uint8), *results[1:]
+        first, _, *others = jax.ffi.ffi_call(TARGET_NAME, kinds)(*operands, **self.link())
+        return [first, *others]

@@ -26,6 +26,7 @@ class Frame(IntEnum):
     CONTEXT = 3
     OPERAND_COUNT = 7
     OPERANDS = 9
+    RESULT_COUNT = 12
     RESULTS = 14
     ATTRIBUTES = 20  # In the order of their names.
 
