@@ -87,6 +87,9 @@ def main() -> None:
     parser.add_argument(
         "--batch-factor", type=int, help=f"default: 1, or {GPU_BATCH_FACTOR} on a GPU"
     )
+    parser.add_argument(
+        "--compile", action="store_true", help="add torch.compile to model training"
+    )
     parser.add_argument("--json", type=Path, help="also write the times to this file")
     args = parser.parse_args()
 
@@ -113,7 +116,8 @@ def main() -> None:
         elif not isinstance(row, Network):
             results.append(measure_filter(row))
         elif device.platform == "cpu":
-            results.append(in_a_plain_process(measure_network, row, mode, libraries))
+            more = ["torch.compile"] * (args.compile and mode == "training")
+            results.append(in_a_plain_process(measure_network, row, mode, libraries + more))
         else:
             results.append(measure_network(row, mode, libraries))
 

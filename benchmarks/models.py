@@ -38,6 +38,14 @@ def measure_network(row: Network, mode: str, libraries: list[str]) -> report.Res
             in_torch, theirs, cotangent if training else None, device, len(row.x) - 2, fixed=1
         )
         runs |= {("torch", layout): run for layout, run in formats}
+        if "torch.compile" in libraries:
+            import torch
+
+            compiled = torch.compile(in_torch, dynamic=False)
+            *_, (layout, run) = torch_ops.in_each_format(
+                compiled, theirs, cotangent if training else None, device, len(row.x) - 2, fixed=1
+            )
+            runs["torch.compile", layout] = run
         if on_cpu and not training:
             runs |= _exported(in_torch, theirs, libraries)
     _check(row, runs)
@@ -87,7 +95,7 @@ def _check(row: Network, runs: Runs) -> None:
     y, *gradients = map(np.asarray, jax.tree.leaves(runs["jconv", "last"]()))
     for (library, layout), run in runs.items():
         first, *rest = jax.tree.leaves(run())
-        wanted = np.moveaxis(y, -1, 1) if library in report.PEERS else y
+        wanted = np.moveaxis(y, -1, 1) if library not in ("jconv", "lax") else y
         if not jax_ops.agrees(first, wanted) or (
             rest and not jax_ops.agrees(rest[-1], gradients[-1], 0.05)
         ):

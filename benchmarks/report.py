@@ -38,7 +38,7 @@ class Result:
             return [theirs / own for theirs, own in zip(self.of("lax"), ours, strict=False)]
         if against == "own layouts":
             return [min(ours) / max(ours)] if len(ours) > 1 else []
-        peers = self.of(*PEERS, "scipy")
+        peers = self.of(*PEERS, "torch.compile", "scipy")
         return [min(peers) / min(ours)] if peers else []
 
 
@@ -57,6 +57,7 @@ def _header(*names: str) -> list[str]:
 def _cells(result: Result) -> dict[str, str]:
     peers = {
         "PyTorch": result.of("torch"),
+        "torch.compile": result.of("torch.compile"),
         "ONNX Runtime": result.of("onnxruntime"),
         "OpenVINO": result.of("openvino"),
         "SciPy": result.of("scipy"),

@@ -12,7 +12,14 @@ from typing import NamedTuple
 from jconv._src.backends.native.codegen.integers import Packing, vectors_for
 from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value
 from jconv._src.backends.native.codegen.routine import Body, Routine, Static
-from jconv._src.backends.native.codegen.vectors import Lanes, Simd, Vectors, transposed, woven
+from jconv._src.backends.native.codegen.vectors import (
+    LINE_BYTES,
+    Lanes,
+    Simd,
+    Vectors,
+    transposed,
+    woven,
+)
 from jconv._src.backends.native.kernels.epilogues import Cell, Finish, Finisher
 from jconv._src.core.formula import Formula
 from jconv._src.core.geometry import round_up
@@ -127,6 +134,8 @@ class Load(Copy):
                 value = v.read(row.array + j * pitch, Lanes(low - j, high - j), pitch)
                 v.write(row.tile + j, value, count - j)
 
+        # The next panel or tile goes on from here, which no hardware foresees for short rows.
+        ((row.array + count * pitch).to("int8") + (LINE_BYTES - 1)).prefetch()
         at_the_edge(0, start)
         for j in f.loop(start, stop, lanes):
             v.write(row.tile + j, v.read(row.array + j * pitch, None, pitch))

@@ -99,15 +99,14 @@ class Forward(Routine):
         task, share = unravel(task * tiling.grid[SUMMED] + share + 1, (0, tiling.grid[SUMMED]))
         with f.when(self.prefetched_lines > 0):
             index = unravel(task, tiling.grid[:SUMMED])
-            origin, extent = tiling.place(f, index)
+            origin, _ = tiling.place(f, index)
             channel = share * tiling.tile[SUMMED]
             self.loader.list_lines(f, [origin[GROUP], channel, *origin[BATCH:]])
             with f.when(share < 1):
                 start = corner if self.store else list(map(operator.mul, origin, tiling.spreads))
                 self.target_lines(f.buffer(RESULT), f.words(start))
             with f.when(self.prefetches_weights > 0):
-                for made in f.loop(0, extent[CHANNEL], packer.panel):
-                    packer.list_lines(f, origin[GROUP], origin[CHANNEL] + made, channel)
+                packer.list_lines(f, origin[GROUP], origin[CHANNEL], channel)
             with f.when(self.streamed_weight_bytes > 0):
                 weights = self._shared(
                     f, index[GROUP] * tiling.grid[SUMMED] + share, origin[CHANNEL]
@@ -206,7 +205,7 @@ class ForwardSchedule(ProductSchedule):
             )
         return Packer(
             load=self.packing.load(),
-            lines=self.packing.lines(),
+            lines=self.lines_of_all_panels(view.weight, self.weights),
             dequantize=dequantize,
             prepare=self.form.prepare(layouts),
             first_taps=self.first_taps,

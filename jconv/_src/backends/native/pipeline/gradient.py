@@ -148,11 +148,9 @@ class Gradient(Routine):
         with f.when(self.prefetched_lines > 0):
             group, made, share = blocks.index((task + f.word(number >= end)) // blocks.parts)
             position = unravel(number, (0, *tiling.grid[BATCH:SUMMED]))[1:]
-            origin, extent = tiling.place(f, [group, made, *position])
+            origin, _ = tiling.place(f, [group, made, *position])
             self.loader.list_lines(f, [origin[GROUP], share * tiling.tile[SUMMED], *origin[BATCH:]])
-            for made in f.loop(0, extent[CHANNEL], blocks.panel):
-                corner = with_item(tuple(origin), CHANNEL, origin[CHANNEL] + made)
-                self.target_lines(f.buffer(SECOND), f.words(corner))
+            self.target_lines(f.buffer(SECOND), f.words(origin))
 
 
 class GradientSchedule(ProductSchedule):
@@ -276,7 +274,7 @@ class GradientSchedule(ProductSchedule):
             loader=self.staging.loader(),
             load=None if form.in_place else self.loading.load(),
             array_bytes=view.target.byte_strides,
-            target_lines=self.loading.lines(),
+            target_lines=self.lines_of_all_panels(view.target, self.target),
             prefetched_lines=self.prefetched_lines,
             target_bytes=self.target.size * simd.itemsize,
             kernel=form.kernel(layouts),

@@ -5,11 +5,11 @@ from math import prod
 from typing import Self
 
 from jconv._src.backends.native.codegen.vectors import LINE_BYTES
-from jconv._src.backends.native.kernels.prefetch import SPARE_BYTES
+from jconv._src.backends.native.kernels.prefetch import SPARE_BYTES, ListLines
 from jconv._src.backends.native.kernels.tiles import CHANNEL, GROUP
 from jconv._src.backends.native.pipeline.search import Schedule
 from jconv._src.backends.native.runtime.program import Space
-from jconv._src.backends.native.steps.boxes import Box
+from jconv._src.backends.native.steps.boxes import Box, Strided, plan_transfer
 from jconv._src.backends.native.steps.product import SUMMED, Form
 from jconv._src.core.geometry import Ints, ceil_div, round_up, with_item
 
@@ -44,6 +44,12 @@ class ProductSchedule(Schedule):
         """0 if the arrays may all be in the cache already."""
         size = sum(map(prod, self.view.problem.shapes)) * self.simd.itemsize
         return self.cpu.cache_bytes // 2 // LINE_BYTES * (size > self.cpu.cache_bytes)
+
+    def lines_of_all_panels(self, array: Strided, panel: Box) -> ListLines:
+        """Listed together, their runs are long, and a run costs more than a line."""
+        counts = with_item(panel.counts, CHANNEL, self.panels * self.panel)
+        box = Box.packed(counts, self.form.order)
+        return plan_transfer(self.simd, array, box, is_load=True).lines()
 
     def private_space(self) -> Space:
         space = Space()

@@ -16,7 +16,7 @@ class Packer:
     """Packs the weights of some groups, one share of the summed channels, and one panel."""
 
     load: Child
-    lines: Child
+    lines: Child  # Of all panels of a tile.
     dequantize: Child | None
     prepare: Child | None
     first_taps: Ints
