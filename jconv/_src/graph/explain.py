@@ -78,7 +78,8 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
 
     Nothing runs. The choice is the one for JAX's default device. Shapes have one batch axis and
     PyTorch's weight layout, and an op in a loop is listed once. Under `enable` or `accelerate`,
-    lax's convolutions and poolings are listed too, also those that stay with lax.
+    lax's convolutions and poolings are listed too, also those that stay with lax; and so are norms
+    and activations that run on their own, as "elementwise".
 
     Args:
         fn: Any function that JAX can trace.

@@ -106,14 +106,10 @@ def _indexing(graph: Graph, node: Equation, constants: set[Atom]) -> _Step | Non
 def _constants(graph: Graph) -> set[Atom]:
     found: set[Atom] = set()
     for node in graph.nodes:
-        is_simple = (
-            not node.effects and not any(jaxprs.inner_jaxprs(node))
-        ) or node.primitive.name == "scatter-add"
-        if (
-            is_simple
-            and node.primitive.name != "axis_index"
-            and found.issuperset(jaxprs.variables(node.invars))
-        ):
+        # The only jaxpr in a scatter is its addition.
+        has_a_body = any(jaxprs.inner_jaxprs(node)) and node.primitive.name != "scatter-add"
+        is_pure = not (node.effects or has_a_body or node.primitive.name == "axis_index")
+        if is_pure and found.issuperset(jaxprs.variables(node.invars)):
             found.update(node.outvars)
     return found
 

@@ -1,4 +1,4 @@
-"""A region of a finished program: steps that run together, tile by tile.
+"""A region of a finished program: a kernel and its epilogue, which run together, tile by tile.
 
 The compiler makes regions after differentiation, so they need no derivative and no batching rule.
 """

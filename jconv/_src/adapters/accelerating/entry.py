@@ -52,7 +52,7 @@ def accelerate(fn_or_model: Any = ..., **jit_options: Any) -> Any:
 
 
 def enable() -> None:
-    """Have jconv run the convolutions, poolings and resizes of every program for a CPU.
+    """Have jconv run the convolutions of every program for a CPU, and the layers around them.
 
     It holds for the whole process. Jaxprs do not change, nor does a program for a GPU or a TPU, or
     an export. It clears JAX's caches, so that it takes effect on functions compiled before.
