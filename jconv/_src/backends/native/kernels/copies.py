@@ -79,26 +79,36 @@ class Copy(Routine):
             )
             bounds = (f.ceil_div(f.maximum(0, end - start), axis.step) for end in (0, axis.size))
             spans.append(Lanes(*(f.minimum(bound, axis.count) for bound in bounds)))
-        *outer, inner = self.axes
-        steps = [f.where(axis.is_across > 0, self.simd.lanes, 1) for axis in outer]
-        stops = [self._stop(axis, span) for axis, span in zip(outer, spans, strict=False)]
-        for index in f.loops(stops, steps if self.transposes else ()):
-            exists, across, inside_across = f.word(1) > 0, inner, spans[-1]
-            for i, axis, (low, high) in zip(index, outer, spans, strict=False):
-                array, tile = (
-                    array + i * (axis.step * axis.array_stride),
-                    tile + i * axis.tile_stride,
-                )
-                channel += i * axis.channel_stride
-                here = (i >= low) & (i < high)
-                if self.transposes:
-                    pick = partial(f.where, axis.is_across > 0)
-                    here |= axis.is_across > 0
-                    across = Axis._make(map(pick, axis._replace(count=axis.count - i), across))
-                    inside_across = Lanes(*map(pick, (low - i, high - i), inside_across))
-                exists &= here
-            inside = Lanes(spans[-1].low, f.where(exists, spans[-1].high, 0))
-            yield Row(array, tile, channel, inside, across, inside_across)
+        whole = Row(array, tile, channel, spans[-1], self.axes[-1], spans[-1])
+        return self._within(f, whole, list(zip(self.axes[:-1], spans, strict=False)))
+
+    def _within(self, f: Body, block: Row, axes: list[tuple[Axis, Lanes]]) -> Iterator[Row]:
+        """Each loop does its own share of the addressing, since a row may be one cache line."""
+        if not axes:
+            yield block
+            return
+        (axis, (low, high)), is_across = axes[0], axes[0][0].is_across > 0
+        step = f.where(is_across, self.simd.lanes, 1) if self.transposes else 1
+        for i in f.loop(0, self._stop(axis, Lanes(low, high)), step):
+            exists, across, inside_across = (
+                (i >= low) & (i < high),
+                block.across,
+                block.inside_across,
+            )
+            if self.transposes:
+                pick = partial(f.where, is_across)
+                exists |= is_across
+                across = Axis._make(map(pick, axis._replace(count=axis.count - i), across))
+                inside_across = Lanes(*map(pick, (low - i, high - i), inside_across))
+            part = Row(
+                block.array + i * (axis.step * axis.array_stride),
+                block.tile + i * axis.tile_stride,
+                block.channel + i * axis.channel_stride,
+                Lanes(block.inside.low, f.where(exists, block.inside.high, 0)),
+                across,
+                inside_across,
+            )
+            yield from self._within(f, part, axes[1:])
 
     def _stop(self, axis: Axis, inside: Lanes) -> Operand:
         raise NotImplementedError
@@ -126,20 +136,27 @@ class Load(Copy):
     def _straight(self, v: Vectors, row: Row) -> None:
         f, lanes, pitch, count = v.f, v.lanes, self._pitch(), self.axes[-1].count
         low, high = row.inside
-        start = f.minimum(round_up(low, lanes), count)
-        stop = f.maximum(start, self._whole_until(row) & -lanes)
 
         def at_the_edge(first: Operand, end: Operand) -> None:
             for j in f.loop(first, end, lanes):
                 value = v.read(row.array + j * pitch, Lanes(low - j, high - j), pitch)
                 v.write(row.tile + j, value, count - j)
 
+        def inside(first: Operand, end: Operand) -> None:
+            for j in f.loop(first, end, lanes):
+                v.write(row.tile + j, v.read(row.array + j * pitch, None, pitch))
+
+        def with_edges() -> None:
+            start = f.minimum(round_up(low, lanes), count)
+            stop = f.maximum(start, self._whole_until(row) & -lanes)
+            at_the_edge(0, start)
+            inside(start, stop)
+            at_the_edge(stop, count)
+
         # The next panel or tile goes on from here, which no hardware foresees for short rows.
         ((row.array + count * pitch).to("int8") + (LINE_BYTES - 1)).prefetch()
-        at_the_edge(0, start)
-        for j in f.loop(start, stop, lanes):
-            v.write(row.tile + j, v.read(row.array + j * pitch, None, pitch))
-        at_the_edge(stop, count)
+        least = f.where((low < 1) & (count % lanes).equals(0), count, 1 << 62)
+        f.choose(self._whole_until(row) >= least, partial(inside, 0, count), with_edges)
 
     def _transposed(self, v: Vectors, row: Row) -> None:
         f, lanes, pitch, inner = v.f, v.lanes, self._pitch(), self.axes[-1]

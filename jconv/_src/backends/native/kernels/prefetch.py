@@ -28,20 +28,38 @@ class ListLines(Copy):
         return inside.high
 
     def emit(self, f: Body, array: Pointer, origin: Pointer) -> None:
-        pitch = self._pitch()
+        pitch, header = self._pitch(), f.private.to("int64")
+        end, limit = f.variable(header[END]), header[LIMIT]
         for row in self._rows(f, array, array, origin):
             low, high = row.inside
             with f.when(low < high):
-                list_range(f, row.array + low * pitch, row.array + (high - 1) * pitch)
+                first, last = row.array + low * pitch, row.array + (high - 1) * pitch
+                end.set(_append(f, end.get(), limit, first, last))
+        header[END] = end.get()
 
 
 def list_range(f: Body, first: Pointer, last: Pointer) -> None:
-    header, start, together = f.private.to("int64"), first.as_word() & -LINE_BYTES, LINE_BYTES // 8
-    end, steps = header[END], range(0, together * LINE_BYTES, LINE_BYTES)
-    stop = f.minimum(header[LIMIT], end + 8 * ((last.as_word() - start) // LINE_BYTES + 1))
-    for at in f.loop(0, stop - end, LINE_BYTES):
-        f.pointer(end + at).store(f.literal(Type("i64", together), steps) + (start + at * together))
-    header[END] = stop
+    header = f.private.to("int64")
+    header[END] = _append(f, header[END], header[LIMIT], first, last)
+
+
+def _append(f: Body, end: Value, limit: Value, first: Pointer, last: Pointer) -> Value:
+    """Returns the list's new end. It writes the addresses of several lines at once."""
+    start, together = first.as_word() & -LINE_BYTES, LINE_BYTES // 8
+    size = 8 * ((last.as_word() - start) // LINE_BYTES + 1)
+    steps = f.literal(Type("i64", together), range(0, together * LINE_BYTES, LINE_BYTES))
+    stop = f.minimum(limit, end + size)
+
+    def few() -> None:
+        for n in range(2):
+            f.pointer(end, "int64")[n] = start + n * LINE_BYTES
+
+    def many() -> None:
+        for at in f.loop(0, stop - end, LINE_BYTES):
+            f.pointer(end + at).store(steps + (start + at * together))
+
+    f.choose(size <= 16, few, many)
+    return stop
 
 
 class Prefetcher:
