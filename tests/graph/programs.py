@@ -51,9 +51,10 @@ class Program:
         self.last = bool(self.rng.integers(2))
 
     def weight(self, *shape):
-        """Each depends on the gain, so that its gradient is needed."""
+        """Most depend on the gain, so that their gradient is needed. The others are constants."""
         values = self.rng.standard_normal(shape).astype(np.float32)
-        return values * (1 + 0.1 * jnp.cos(self.gain * values))
+        is_constant = self.rng.random() < 0.3
+        return jnp.asarray(values) * (1 + 0.1 * jnp.cos((1 if is_constant else self.gain) * values))
 
     def per_channel(self, x):
         shape = [1] * x.ndim

@@ -64,9 +64,10 @@ def error(actual, expected):
 @needs_native
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_program(seed, monkeypatch):
-    if seed % 5 > 1:  # Most of these arrays are too small for a map or a dense layer to pay.
+    if seed % 5 > 1:  # Most of these arrays are too small for maps, dense layers or packing to pay.
         monkeypatch.setattr(elementwise, "MIN_CELLS", 2)
         monkeypatch.setattr(rates, "XLA_LIBRARY_PRODUCTS", 1)
+        monkeypatch.setattr(rates, "LEAST_PACKED_BYTES", 0)
         monkeypatch.setattr(costs, "map_cycles", lambda problem: np.inf)
     transform = TRANSFORMS[seed % len(TRANSFORMS)]
     function, arrays = random_program(seed, is_differentiated=seed % 2)

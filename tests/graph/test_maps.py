@@ -160,6 +160,24 @@ def test_a_rounding_that_the_program_asks_for(arrays):
     assert maps(beside, x)
 
 
+def test_the_bits_of_floats(arrays):
+    def function(x, mask):
+        bits = lax.bitcast_convert_type(x, "int32") & mask
+        head = lax.bitcast_convert_type(bits & -4096, "float32")
+        return bits, (
+            jnp.sign(head) * jnp.exp(head) * jnp.tanh(head) * lax.clamp(-1.0, head, 1.0)
+        ).sum((0, 1, 2))
+
+    operands = arrays[0], np.full((1, 1, 1, 32), -2, np.int32)
+    ((bits, sums), _), expected = (
+        jconv.accelerate(beside_a_convolution(function))(*operands),
+        function(*operands),
+    )
+    np.testing.assert_array_equal(bits, expected[0])
+    assert_close(sums, expected[1])
+    assert not large_work_of_xla(beside_a_convolution(function), *operands)
+
+
 def test_masks_come_in_and_go_out(arrays, rng):
     def function(x, kept, scale, shift):
         y = jnp.where(kept, jax.nn.silu(NORMS["batch"](x, scale, shift)), 0)

@@ -57,12 +57,14 @@ def after_each_compilation(function: Callable[[], None]) -> None:
     jax.monitoring.register_event_duration_secs_listener(listener)
 
 
-def run_on_the_cpu(function: Callable[[], Any], has_64_bits: bool = False) -> Any:
+def run_on_the_cpu(
+    function: Callable[..., Any], has_64_bits: bool = False, arrays: Sequence[Any] = ()
+) -> Any:
     """Compile and run it now, outside the caller's traces, meshes and guards."""
 
     def run() -> Any:
         with jax.default_device(jax.local_devices(backend="cpu")[0]), jax.enable_x64(has_64_bits):
-            return jax.device_get(jax.jit(function).lower().compile()())
+            return jax.device_get(jax.jit(function).lower(*arrays).compile()(*arrays))
 
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(run).result()

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ _PARAMETERS = {"jaxpr", "platforms", "axis_context", "lowering_parameters"}
 
 # Gets a Lowering for each platform, and returns the jaxpr itself if it changes nothing.
 Compiler = Callable[[Jaxpr, Sequence[Lowering]], Jaxpr]
+_hoisted: weakref.WeakKeyDictionary[Jaxpr, Any] = weakref.WeakKeyDictionary()
 
 
 def is_installed() -> bool:
@@ -46,11 +48,23 @@ def install(compiler: Compiler) -> bool:
                 if (compiled := compiler(jaxpr, lowerings)) is not jaxpr:
                     given["axis_context"] = axes
                 given["jaxpr"] = marks.without_marks(compiled)
+                if compiled is not jaxpr and given.get("num_const_args"):
+                    hoisted = COMPILER.jaxpr_const_args(jaxprs.opened(jaxpr))
+                    _hoisted[jaxprs.opened(given["jaxpr"])] = hoisted
             return original(*bound.args, **bound.kwargs)
 
     vars(lower)["jconv_compiler"] = compiler
     setattr(COMPILER.mlir, NAME, lower)
+    COMPILER.core.jaxpr_const_args = _constant_arguments
     return True
+
+
+def _constant_arguments(jaxpr: Jaxpr) -> Any:
+    """JAX has made arguments of a program's constants, and will match them by their order.
+
+    So a rewritten program keeps that list. JAX embeds any constant that is not in it.
+    """
+    return _hoisted.get(jaxpr) or COMPILER.jaxpr_const_args(jaxpr)
 
 
 def _with_mesh(given: dict[str, Any]) -> Any:

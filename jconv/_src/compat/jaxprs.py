@@ -84,6 +84,36 @@ def compute_now(equations: Sequence[Equation], results: Sequence[Atom]) -> list[
     return run_on_the_cpu(run, any(atom.aval.dtype.itemsize == 8 for atom in atoms))
 
 
+def compute_from(
+    equations: Sequence[Equation], known: dict[Atom, Any], results: Sequence[Atom]
+) -> list[Any]:
+    """Now, by a program of their own. The known values are its arguments."""
+
+    def run(*values: Any) -> list[Any]:
+        return evaluate(equations, dict(zip(known, values, strict=True)), results)
+
+    atoms = [atom for e in equations for atom in (*e.invars, *e.outvars)]
+    return run_on_the_cpu(run, any(a.aval.dtype.itemsize == 8 for a in atoms), [*known.values()])
+
+
+def constants_of(jaxpr: Jaxpr) -> dict[Atom, Any] | None:
+    """None if it does not hold their values."""
+    names, values = opened(jaxpr).constvars, getattr(jaxpr, "consts", ())
+    if len(names) != len(values):
+        return None
+    return dict(zip(names, values, strict=True))
+
+
+def with_constants(
+    jaxpr: Jaxpr, equations: list[Equation], outputs: list[Atom], constants: dict[Atom, Any]
+) -> Jaxpr:
+    body, values = opened(jaxpr), list(constants.values())
+    changes = {"eqns": equations, "outvars": outputs, "constvars": list(constants)}
+    if body is jaxpr:
+        return body.replace(debug_info=body.debug_info, consts=values, **changes)
+    return jaxpr.replace(jaxpr=body.replace(debug_info=body.debug_info, **changes), consts=values)
+
+
 def plain_body(equation: Equation) -> Jaxpr | None:
     """What an equation calls, if it does nothing else once the program has been differentiated."""
     name, params = equation.primitive.name, equation.params

@@ -74,6 +74,8 @@ COMPILER = Names(
         _CORE: "ClosedJaxpr Jaxpr Literal Var check_jaxpr eval_context eval_jaxpr "
         "extend_axis_env_nd jaxprs_in_params new_jaxpr_eqn no_effects typecompat",
         "jax._src.config": "_check_vma",
+        "jax._src": "core",
+        "jax._src.core": "jaxpr_const_args",
         "jax._src.interpreters": "mlir",
         "jax._src.linear_util": "DebugInfo",
         "jax.experimental.xla_metadata": "set_xla_metadata",

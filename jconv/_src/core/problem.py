@@ -42,6 +42,7 @@ class Problem:
     epilogue: Any  # A Formula, or for quantized operands a Requantization.
     # The weight is 8-bit, and its zero point and scale follow the epilogue's operands.
     dequantizes: bool = False
+    is_steady: bool = False  # The weight may be packed beforehand, at no cost.
 
     @property
     def x_shape(self) -> Ints:

@@ -46,6 +46,9 @@ MAX_PRIVATE_BYTES, MAX_SHARED_BYTES = 8 << 20, 24 << 20  # Of scratch.
 # The longest sums of one pass, so that their weights stay in cache.
 CHANNELS_PER_PASS, SLIDING_TERMS_PER_PASS, WINOGRAD_TERMS_PER_PASS = 512, 1024, 128
 
+# Weights that are packed beforehand. All together may take twice their size, and the spare bytes.
+LEAST_PACKED_BYTES, SPARE_PACKED_BYTES = 32 << 10, 64 << 20
+
 # XLA's own operations on a CPU at their best, so that a kernel is used only where it surely wins.
 XLA_SCALAR_CYCLES = 0.5  # A product or a comparison in one of its plain loops.
 XLA_VECTOR_CYCLES, XLA_UNROLLED_TERMS = 0.05, 32  # The same where it unrolls a short window.

@@ -21,6 +21,7 @@ from jconv._src.graph.graph import Graph
 from jconv._src.graph.maps import take_maps
 from jconv._src.graph.memory import with_huge_pages
 from jconv._src.graph.nodes import differs_from_lax, has_a_plan, product_of, sampling_of
+from jconv._src.graph.packing import fold_packing, split_packing
 from jconv._src.graph.partition import partition
 from jconv._src.graph.resizes import RESIZE_WORK, is_resize, take_resizes
 
@@ -95,8 +96,9 @@ class _Place(NamedTuple):
 class Compilation:
     """Of one program, for all the platforms that it is lowered for."""
 
-    def __init__(self, lowerings: Sequence[Lowering]) -> None:
-        self.lowerings = lowerings
+    def __init__(self, lowerings: Sequence[Lowering], computes: bool = True) -> None:
+        """Unless it `computes`, constant weights are not packed yet."""
+        self.lowerings, self._computes = lowerings, computes
         # For the result of each node that stays with lax: why, or jconv's node that lost to it.
         self.left: dict[Atom, str | Equation] = {}
         self._resizing: dict[Atom, options.Options] = {}  # By the results of a resize's nodes.
@@ -145,13 +147,15 @@ class Compilation:
         if self._takes_resizes:
             passes.append(partial(take_resizes, wanted=self._resizing, lowering=self.lowerings[0]))
         if len(self.lowerings) == 1:
-            passes.append(partial(take_dense, wanted=self._accelerated, lowering=self.lowerings[0]))
-            passes.append(
-                partial(partition, lowering=self.lowerings[0], is_loop=place.is_loop_body)
-            )
-            passes.append(partial(take_maps, wanted=self._accelerated, lowering=self.lowerings[0]))
-            if place.is_whole_program:
-                passes.append(partial(with_huge_pages, lowering=self.lowerings[0]))
+            (lowering,), wanted = self.lowerings, self._accelerated
+            passes += [
+                partial(take_dense, wanted=wanted, lowering=lowering),
+                partial(partition, lowering=lowering, is_loop=place.is_loop_body),
+                partial(split_packing, lowering=lowering),
+                *[fold_packing] * self._computes,
+                partial(take_maps, wanted=wanted, lowering=lowering),
+                *[partial(with_huge_pages, lowering=lowering)] * place.is_whole_program,
+            ]
         graph = Graph.of(jaxpr)
         for run_pass in passes:
             graph = run_pass(graph)

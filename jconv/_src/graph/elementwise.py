@@ -5,7 +5,7 @@ only have equally many cells.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from jconv._src.compat import is_symbolic, jaxprs, marks
@@ -21,6 +21,8 @@ from jconv._src.graph.spans import Spans, common_strides, composed, spans_of
 from jconv._src.graph.terms import Spelling, keeps_order, placed_sizes, spelling
 
 MIN_CELLS = 1 << 14  # With fewer, no kernel repays its call.
+# JAX's derivative of erfc clears the low bits of a float. In a map, an int32 is a float's bits.
+_ON_BITS = {"bitcast_convert_type": ("int32", "float32"), "and": ("bool", "int32")}
 
 
 class Small(NamedTuple):
@@ -50,9 +52,9 @@ class Work(NamedTuple):
         return cycles_of(self.node.primitive.name)
 
 
-def _is_plain(aval: Any) -> bool:
+def _is_plain(aval: Any, dtypes: Sequence[str] = ("bool", *FLOATS)) -> bool:
     return (
-        getattr(getattr(aval, "dtype", None), "name", None) in ("bool", *FLOATS)
+        getattr(getattr(aval, "dtype", None), "name", None) in dtypes
         and not hasattr(aval, "inner_aval")
         and not is_symbolic(*aval.shape)
         and not aval.sharding.mesh.explicit_axes
@@ -61,6 +63,10 @@ def _is_plain(aval: Any) -> bool:
 
 def _unchanged(term: Any, value: int) -> int:
     return value
+
+
+def _and_bits(term: Any, *values: int) -> int:
+    return term("and_bits", *values)
 
 
 class Elementwise:
@@ -105,11 +111,12 @@ class Elementwise:
     def _work(self, node: Equation, index: int) -> Work | None:
         name, types = node.primitive.name, [atom.aval for atom in (*node.outvars, *node.invars)]
         whole = types[1 if name == "reduce_sum" else 0] if len(types) > 1 else None
-        if whole is None or not _is_plain(whole) or whole.size < MIN_CELLS:
+        dtypes = _ON_BITS.get(name, ("bool", *FLOATS))
+        if whole is None or not _is_plain(whole, dtypes) or whole.size < MIN_CELLS:
             return None
-        if not all(map(_is_plain, types)) or marks.is_annotated(node):
+        if not all(_is_plain(kind, dtypes) for kind in types) or marks.is_annotated(node):
             return None
-        reals = [kind.dtype for kind in types if kind.dtype != bool]
+        reals = [kind.dtype for kind in types if kind.dtype.name in FLOATS]
         if len(set(map(accumulation_dtype, reals))) > 1:
             return None
         spell, kept = spelling(node), None
@@ -117,15 +124,17 @@ class Elementwise:
             axes = node.params["axes"]
             sizes = tuple(1 if axis in axes else n for axis, n in enumerate(whole.shape))
             spell, kept = _unchanged, spans_of(sizes, whole.shape)
-        elif name == "convert_element_type" and len(reals) == 2:
+        elif name == "bitcast_convert_type" or (name == "convert_element_type" and len(reals) == 2):
             spell = _unchanged
+        elif name == "and" and whole.dtype == "int32":
+            spell = _and_bits
         if spell is None:
             return None
         reads = tuple(self._read(atom, whole) for atom in node.invars)
         return self._continued(Work(node, index, whole.size, spell, reads, kept))
 
     def _read(self, atom: Atom, whole: Any) -> Atom | Small | float:
-        if (constant := constant_of(self.graph, atom)) is not None:
+        if atom.aval.dtype != "int32" and (constant := constant_of(self.graph, atom)) is not None:
             return constant
         read = Small(atom, spans_of(atom.aval.shape, whole.shape))
         while not jaxprs.is_literal(read.atom):

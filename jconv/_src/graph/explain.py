@@ -16,7 +16,7 @@ from jconv._src.core.formula import Formula
 from jconv._src.core.geometry import Ints
 from jconv._src.core.plan import Plan
 from jconv._src.graph.compiler import Compilation
-from jconv._src.graph.nodes import plan_of, product_of, sampling_of
+from jconv._src.graph.nodes import operand_types, plan_of, product_of, sampling_of
 from jconv._src.graph.show import part_names
 from jconv._src.primitives.linear_op import PREFIX
 from jconv._src.primitives.maps import MapCall
@@ -99,7 +99,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         )
         return fn(*args, **kwargs)
 
-    compilation = Compilation([Lowering(jax.default_backend())])
+    compilation = Compilation([Lowering(jax.default_backend())], computes=False)
     program = compilation.run(jaxprs.live_jaxpr(run, abstract))
     records = (_record(node, compilation) for node in jaxprs.all_equations(program))
     return Explanation(record for record in records if record is not None)
@@ -170,7 +170,7 @@ def _map(node: Equation, lowering: Lowering) -> Record:
 
 def _convolution(node: Equation, product: Product, plan: Plan) -> Record:
     op, call = product
-    problem = call.problem(op, *(atom.aval for atom in node.invars[:2]))
+    problem = call.problem(op, *operand_types(node))
     gradient = "_grad_weight" if op == "weight_grad" else "_grad_input"
     flops = 2 * problem.batch * prod(call.geometry.grid) * problem.weight_size
     shapes = replace(problem, weight_order="OIK").shapes

@@ -15,8 +15,8 @@ from jconv._src.primitives.linear_op import PREFIX
 
 # These change no value but by rounding, and only a reshape or a broadcast can change their order.
 MOVES = ("reshape", "squeeze", "broadcast_in_dim", "copy", "convert_element_type")
-_PURE = {*MOVES, *OPERATIONS, "transpose", "rev", "pad", "slice", "concatenate"}
-_PURE |= {"square", "integer_pow", "add_any", "reduce_sum"}
+PURE = {*MOVES, *OPERATIONS, "transpose", "rev", "pad", "slice", "concatenate"}
+PURE |= {"square", "integer_pow", "add_any", "reduce_sum", "reduce_max", "round", "clamp"}
 
 
 def constant_of(graph: Graph, atom: Atom) -> float | None:
@@ -51,7 +51,7 @@ def fold(graph: Graph) -> Graph:
 
     def rule(folded: Graph, node: Equation) -> Sequence[Atom]:
         name = node.primitive.name
-        if name not in _PURE and not name.startswith(PREFIX):
+        if name not in PURE and not name.startswith(PREFIX):
             return folded.add(node)
         key = name, node.ctx, tuple(map(_identity, node.invars)), tuple(node.params.items())
         if key not in seen:

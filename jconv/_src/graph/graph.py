@@ -88,15 +88,18 @@ class Graph:
         results = rule(self, node.replace(invars=self.successors(node.invars)))
         self._successors.update(zip(node.outvars, results, strict=True))
 
+    def nodes_for(self, values: Sequence[Atom], with_effects: bool = False) -> list[Equation]:
+        needed, kept = set(jaxprs.variables(values)), []
+        for node in reversed(self.nodes):
+            if (with_effects and node.effects) or not needed.isdisjoint(node.outvars):
+                kept.append(node)
+                needed.update(jaxprs.variables(node.invars))
+        return kept[::-1]
+
     def closed(self, outputs: Sequence[Atom]) -> "Graph":
         """With that graph's outputs, and without the nodes that nothing needs."""
         self.outputs = self.successors(outputs)
-        needed, kept = set(jaxprs.variables(self.outputs)), []
-        for node in reversed(self.nodes):
-            if node.effects or not needed.isdisjoint(node.outvars):
-                kept.append(node)
-                needed.update(jaxprs.variables(node.invars))
-        self.nodes = kept[::-1]
+        self.nodes = self.nodes_for(self.outputs, with_effects=True)
         return self
 
     def rewritten(self, rule: Rule) -> "Graph":

@@ -11,6 +11,7 @@ from jconv._src.planning.choice import is_surely_native
 from jconv._src.planning.targets import target_of
 from jconv._src.primitives.convolutions import OPS, ConvCall
 from jconv._src.primitives.linear_op import PREFIX
+from jconv._src.primitives.packing import PACKED_LAYER, PackedCall
 from jconv._src.primitives.pooling import PoolCall
 from jconv._src.primitives.regions import Product, Region
 from jconv._src.primitives.sampling import SamplingCall
@@ -19,12 +20,20 @@ from jconv._src.primitives.sampling import SamplingCall
 def product_of(node: Equation) -> Product | None:
     """The convolution that a node runs, with all that is fused into it."""
     call = node.params.get("call")
+    if node.primitive is PACKED_LAYER:
+        return node.params["call"].layer
     if isinstance(call, Region):
         return call.whole if isinstance(call.whole, Product) else None
     if not isinstance(call, ConvCall):
         return None
     op: Any = node.primitive.name.removeprefix(PREFIX)
     return Product(op if op in OPS else call.forward_op, call)
+
+
+def operand_types(node: Equation) -> list[Any]:
+    """Of a convolution, before any packing."""
+    call = node.params["call"]
+    return [*call.types[:2]] if isinstance(call, PackedCall) else [a.aval for a in node.invars[:2]]
 
 
 def sampling_of(node: Equation) -> SamplingCall | None:
@@ -41,9 +50,7 @@ def target_at(node: Equation, lowering: Lowering) -> Target:
 def is_native(node: Equation, lowering: Lowering) -> bool:
     if product := product_of(node):
         call, target = product.call, target_at(node, lowering)
-        problem = replace(call, target=target).problem(
-            product.op, *(a.aval for a in node.invars[:2])
-        )
+        problem = replace(call, target=target).problem(product.op, *operand_types(node))
         if is_surely_native(problem, target, call.algorithm, call.options):
             return True
     plan = plan_of(node, lowering)
@@ -65,7 +72,7 @@ def plan_of(node: Equation, lowering: Lowering) -> Plan | None:
     types = [atom.aval for atom in node.invars]
     if product := product_of(node):
         layer = replace(product.call, target=target_at(node, lowering))
-        return layer.plan(layer.problem(product.op, *types[:2]))
+        return layer.plan(layer.problem(product.op, *operand_types(node)))
     if sampling := sampling_of(node):
         sampling = replace(sampling, target=target_at(node, lowering))
         return sampling.plan(sampling.problem(*types[: sampling.arity]))

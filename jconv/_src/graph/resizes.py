@@ -114,15 +114,6 @@ def _constants(graph: Graph) -> set[Atom]:
     return found
 
 
-def _values(graph: Graph, atoms: Sequence[Atom]) -> list[np.ndarray]:
-    needed, nodes = set(atoms), []
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outvars):
-            nodes.append(node)
-            needed.update(jaxprs.variables(node.invars))
-    return jaxprs.compute_now(nodes[::-1], atoms)
-
-
 def _steps(graph: Graph, wanted: Mapping[Atom, Options]) -> dict[Atom, tuple[_Step, Taps]]:
     """By the results of the nodes."""
     constants, found = _constants(graph), []
@@ -136,7 +127,9 @@ def _steps(graph: Graph, wanted: Mapping[Atom, Options]) -> dict[Atom, tuple[_St
             ):
                 found.append((result, step, node.invars[step.constant]))
     atoms = list(dict.fromkeys(atom for *_, atom in found))
-    values = dict(zip(atoms, _values(graph, atoms) if atoms else (), strict=True))
+    values = dict(
+        zip(atoms, jaxprs.compute_now(graph.nodes_for(atoms), atoms) if atoms else (), strict=True)
+    )
     return {r: (step, taps) for r, step, atom in found if (taps := step.taps_of(values[atom]))}
 
 

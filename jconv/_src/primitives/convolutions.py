@@ -36,8 +36,9 @@ class ConvCall(Call):
     options: Options
     causal: bool
     weight_order: str
-    epilogue: Any = IDENTITY  # This and the next are as in Problem.
+    epilogue: Any = IDENTITY  # This and the next two are as in Problem.
     dequantizes: bool = False
+    is_steady: bool = False
     # The dtype of a 16-bit layer's operands and result, whatever wider values lie between them.
     half: np.dtype | None = None
 
@@ -66,6 +67,7 @@ class ConvCall(Call):
             weight_order=self.weight_order,
             epilogue=self.epilogue,
             dequantizes=self.dequantizes,
+            is_steady=self.is_steady,
         )
 
     @property

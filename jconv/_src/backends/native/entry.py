@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from math import inf
 from typing import Any
 
@@ -37,7 +37,9 @@ class Native:
     schedule: ProductSchedule
     problem: Problem  # With its own epilogue, which the schedule's lacks.
 
-    def program(self) -> Program:
+    @cached_property
+    def _final(self) -> tuple[Any, Ints]:
+        """The schedule with the epilogue and for this machine's threads, and the numbers."""
         p, form = self.problem, self.schedule.form
         numbers: Ints = ()
         if isinstance(p.epilogue, Formula):
@@ -45,8 +47,20 @@ class Native:
             p = replace(p, epilogue=epilogue)
         if form.view.problem != p:
             form = replace(form, view=replace(form.view, problem=p))
-        program = type(self.schedule)(form, self.schedule.tile).for_this_machine().program()
-        return replace(program, numbers=numbers)
+        return type(self.schedule)(form, self.schedule.tile).for_this_machine(), numbers
+
+    def program(self) -> Program:
+        schedule, numbers = self._final
+        return replace(schedule.program(), numbers=numbers)
+
+    @property
+    def packed_bytes(self) -> int:
+        """If not 0, the program takes what `pack` makes, in the place of the weight."""
+        return self._final[0].prepared_bytes
+
+    def pack(self, weight: Array) -> Array:
+        packed = jax.ShapeDtypeStruct((self.packed_bytes,), "uint8")
+        return self._final[0].packing_program()(packed, weight)
 
     @property
     def needs_symmetric_weights(self) -> bool:

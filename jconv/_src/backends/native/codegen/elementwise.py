@@ -45,6 +45,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "eq": Value.equals,
     "abs": lambda y: y.apply("fabs"),
     "ne": lambda a, b: ~a.equals(b),
+    "and_bits": lambda a, b: (a.view("i32") & b.view("i32")).view("float"),
     "not": operator.invert,
     "sqrt": lambda y: y.apply("sqrt"),
     "rsqrt": lambda y: 1 / y.apply("sqrt"),

@@ -56,7 +56,7 @@ class Body(Function):
         """This worker's scratch."""
         return self.pointer(self.arguments[2])
 
-    def buffer(self, index: int, dtype: str = "int8") -> Pointer:
+    def buffer(self, index: Operand, dtype: str = "int8") -> Pointer:
         return self.pointer(self.arguments[1]).follow(index, dtype)
 
 

@@ -155,7 +155,7 @@ class Load(Copy):
 
         # The next panel or tile goes on from here, which no hardware foresees for short rows.
         ((row.array + count * pitch).to("int8") + (LINE_BYTES - 1)).prefetch()
-        least = f.where((low < 1) & (count % lanes).equals(0), count, 1 << 62)
+        least = f.where((low < 1) & f.word(count % lanes).equals(0), count, 1 << 62)
         f.choose(self._whole_until(row) >= least, partial(inside, 0, count), with_edges)
 
     def _transposed(self, v: Vectors, row: Row) -> None:

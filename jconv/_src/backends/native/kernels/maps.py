@@ -87,7 +87,7 @@ class _Tile:
         def start(access: Access, buffer: int) -> Pointer:
             if access.is_sum:
                 return (f.buffer(SCRATCH) + next(shares)).to("float64") + corners[access.walk]
-            stored = "int8" if access.dtype == "bool" else access.dtype
+            stored = {"bool": "int8", "int32": "float32"}.get(access.dtype, access.dtype)
             return f.buffer(buffer, stored) + corners[access.walk]
 
         self.sources = [start(a, FIRST + n) for n, a in enumerate(routine.operands)]

@@ -15,6 +15,7 @@ from typing import Self
 from jconv._src.backends.native.codegen.ir import Pointer, Value, dot, unravel
 from jconv._src.backends.native.codegen.routine import (
     EXTRAS,
+    FIRST,
     RESULT,
     SCRATCH,
     SECOND,
@@ -46,6 +47,7 @@ class WeightSource(IntEnum):
     PRIVATE = 0  # Each task packs its own.
     SHARED = 1  # A first stage packs them all.
     IN_PLACE = 2
+    PREPARED = 3  # The operand is packed already, by a program of its own.
 
 
 @dataclass(frozen=True)
@@ -79,10 +81,12 @@ class Forward(Routine):
             with f.when(f.word(self.weights_from).equals(WeightSource.PRIVATE)):
                 for n in f.loop(0, ceil_div(extent[CHANNEL], self.packer.panel)):
                     to, made = packed + n * self.packer.panel_bytes, n * self.packer.panel
-                    self.packer.pack(f, to, origin[GROUP], origin[CHANNEL] + made, channel)
+                    self.packer.pack(
+                        f.buffer(SECOND), to, origin[GROUP], origin[CHANNEL] + made, channel
+                    )
             shared = self._shared(f, index[GROUP] * tiling.grid[SUMMED] + share, origin[CHANNEL])
             own = f.buffer(SECOND) + dot([*origin[:BATCH], channel], self.weight_bytes)
-            weights = f.words([packed, shared, own])[self.weights_from]
+            weights = f.words([packed, shared, own, shared])[self.weights_from]
             ending = share < 1, share + 1 >= tiling.grid[SUMMED]
             summed = tiling.summed_from(f, channel)
             self._list_next(f, task, share, corner)
@@ -115,7 +119,8 @@ class Forward(Routine):
 
     def _shared(self, f: Body, row: Value, made: Value) -> Pointer:
         panel = row * ceil_div(self.packer.made, self.packer.panel) + made // self.packer.panel
-        return f.buffer(SCRATCH) + panel * self.packer.panel_bytes
+        is_prepared = f.word(self.weights_from).equals(WeightSource.PREPARED)
+        return f.buffer(f.where(is_prepared, SECOND, SCRATCH)) + panel * self.packer.panel_bytes
 
 
 class ForwardSchedule(ProductSchedule):
@@ -135,6 +140,9 @@ class ForwardSchedule(ProductSchedule):
         self.workspace_bytes = form.workspace_bytes(tile, self.staging)
         self.weights_from = min(WeightSource, key=self._packing_cycles)
         self.are_weights_shared = self.weights_from == WeightSource.SHARED
+        self.prepared_bytes = (
+            self.all_panels * self.panel_bytes * (self.weights_from == WeightSource.PREPARED)
+        )
 
     def _packing_cycles(self, source: WeightSource) -> float:
         uses, cache = prod(self.grid[BATCH:SUMMED]), self.form.cpu.cache_bytes
@@ -144,6 +152,12 @@ class ForwardSchedule(ProductSchedule):
             spills = min(1, self.panels * self.panel_bytes / cache)
             return self.all_panels * uses * (once + 2 * stream * spills)
         reads = uses if self._streams_weights else min(uses, rates.USUAL_WORKERS)
+        if source == WeightSource.PREPARED:
+            if not self.view.problem.is_steady:
+                return inf
+            # Winograd's are larger than the caller's, and that much more comes from memory.
+            grown = self.panel_bytes - self.weights.size * self.simd.itemsize
+            return self.all_panels * (reads * stream + grown / rates.STREAMED_BYTES_PER_CYCLE)
         if source == WeightSource.IN_PLACE:
             if not self.form.reads_weights_in_place:
                 return inf
@@ -164,7 +178,9 @@ class ForwardSchedule(ProductSchedule):
         return prod(self.grid[:SUMMED])
 
     def steps(self) -> list[Step]:
-        name = "read weights" if self.weights_from == WeightSource.IN_PLACE else "pack weights"
+        name = {"IN_PLACE": "read weights", "PREPARED": "read packed"}.get(
+            self.weights_from.name, "pack weights"
+        )
         return [
             Step(name, self.weights.counts, self._packing_cycles(self.weights_from)),
             Step(self.staging.name, self.staging.box.counts, prod(self.grid) * self.staging.cycles),
@@ -214,9 +230,9 @@ class ForwardSchedule(ProductSchedule):
             panel_bytes=self.panel_bytes,
         )
 
-    def program(self) -> Program:
-        view, form, output, size = self.view, self.form, self.output, self.simd.itemsize
-        layouts = Layouts(
+    def _layouts(self) -> Layouts:
+        output, size = self.output, self.simd.itemsize
+        return Layouts(
             tile=self.tile,
             staging=self.staging,
             weights=self.weights,
@@ -227,14 +243,29 @@ class ForwardSchedule(ProductSchedule):
             phase_offset=output.phase_offset,
             finish=output.finish,
         )
+
+    @property
+    def _tiling(self) -> Tiling:
+        view = self.view
+        return Tiling(view.target.sizes, view.spreads, self.tile, self.grid, view.summed)
+
+    def packing_program(self) -> Program:
+        """From the weight to the prepared operand."""
+        routine = PackWeights(self._packer(self._layouts()), self._tiling, FIRST, RESULT)
+        return Program((Stage(self.all_panels, routine), Stage(0, routine)), 0, 0, self.workers)
+
+    def program(self) -> Program:
+        view, form, output, size = self.view, self.form, self.output, self.simd.itemsize
+        layouts, tiling = self._layouts(), self._tiling
         in_place = self.weights_from == WeightSource.IN_PLACE
         if in_place:
             own = self.weights._replace(strides=view.weight.strides)
             layouts = layouts._replace(weights=own, first_taps=(0, 0, 0), panel_stride=self.panel)
-        tiling = Tiling(view.target.sizes, view.spreads, self.tile, self.grid, view.summed)
         packer = self._packer(layouts)
         private = self.private_space()
-        is_streamed = self.are_weights_shared and self._streams_weights
+        is_streamed = bool(self.prepared_bytes) or (
+            self.are_weights_shared and self._streams_weights
+        )
         is_reused = in_place and not self._streams_weights and prod(self.grid[BATCH:SUMMED]) > 1
         forward = Forward(
             tiling=tiling,
@@ -242,7 +273,9 @@ class ForwardSchedule(ProductSchedule):
             packer=packer,
             weights_from=int(self.weights_from),
             weight_bytes=view.weight.byte_strides[:3],
-            prefetches_weights=int(not (self.are_weights_shared or is_reused)),
+            prefetches_weights=int(
+                not (self.are_weights_shared or self.prepared_bytes or is_reused)
+            ),
             streamed_weight_bytes=self.panels * self.panel_bytes * is_streamed,
             kernel=form.kernel(layouts),
             store=output.store(),
@@ -254,5 +287,8 @@ class ForwardSchedule(ProductSchedule):
             scratch=tuple(map(private.take, self._scratch_sizes())),
         )
         shared = self.all_panels * self.are_weights_shared
-        stages = Stage(shared, PackWeights(packer, tiling)), Stage(self.tasks, forward)
+        stages = (
+            Stage(shared, PackWeights(packer, tiling, SECOND, SCRATCH)),
+            Stage(self.tasks, forward),
+        )
         return Program(stages, shared * self.panel_bytes, private.size, self.workers)

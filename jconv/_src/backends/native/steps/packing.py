@@ -1,10 +1,10 @@
-"""Pack the weights on every call, since they are arguments."""
+"""Pack the weights in the order that a kernel reads them."""
 
 import operator
 from dataclasses import dataclass
 
 from jconv._src.backends.native.codegen.ir import Pointer, Value, unravel
-from jconv._src.backends.native.codegen.routine import SCRATCH, SECOND, Body, Child, Routine
+from jconv._src.backends.native.codegen.routine import RESULT, SECOND, Body, Child, Routine
 from jconv._src.backends.native.kernels.tiles import GROUP
 from jconv._src.backends.native.steps.product import SUMMED
 from jconv._src.backends.native.steps.tiling import Tiling
@@ -35,8 +35,9 @@ class Packer:
     def list_lines(self, f: Body, group: Value, made: Value, summed: Value) -> None:
         self.lines(f.buffer(SECOND), f.words([group, made, summed, *self.first_taps]))
 
-    def pack(self, f: Body, to: Pointer, group: Value, made: Value, summed: Value) -> None:
-        self.load(f.buffer(SECOND), to, f.words([group, made, summed, *self.first_taps]))
+    def pack(self, weight: Pointer, to: Pointer, group: Value, made: Value, summed: Value) -> None:
+        f = to.f
+        self.load(weight, to, f.words([group, made, summed, *self.first_taps]))
         extent = list(
             map(f.minimum, self.counts, map(operator.sub, self.sizes, (group, made, summed)))
         )
@@ -48,13 +49,23 @@ class Packer:
 
 @dataclass(frozen=True)
 class PackWeights(Routine):
-    """A first stage, for weights that many tasks use."""
+    """A first stage, for weights that many tasks use; or a program of its own."""
 
     packer: Packer
     tiling: Tiling
+    source: int  # The numbers of two buffers.
+    target: int
 
     def emit(self, f: Body, task: Value) -> None:
         packer, tile, grid = self.packer, self.tiling.tile, self.tiling.grid
         group, share, panel = unravel(task, (0, grid[SUMMED], ceil_div(packer.made, packer.panel)))
-        to = f.buffer(SCRATCH) + task * packer.panel_bytes
-        packer.pack(f, to, group * tile[GROUP], panel * packer.panel, share * tile[SUMMED])
+        to = f.buffer(self.target) + task * packer.panel_bytes
+        with f.when(f.word(self.target).equals(RESULT)):
+            to.clear(packer.panel_bytes)  # Every byte is in the key of JAX's persistent cache.
+        packer.pack(
+            f.buffer(self.source),
+            to,
+            group * tile[GROUP],
+            panel * packer.panel,
+            share * tile[SUMMED],
+        )
