@@ -119,6 +119,8 @@ def test_a_sharded_batch_stays_on_its_devices(rng, kind, method):
     step = jax.shard_map(step, mesh=mesh, **specs) if kind == "shard_map" else step
     expected, placed = training(model)(x), jax.device_put(x, NamedSharding(mesh, P("batch")))
     with jax.set_mesh(mesh):
-        compiled = jax.jit(jconv.accelerate(step)).lower(placed).compile()
+        lowered = jax.jit(jconv.accelerate(step)).lower(placed)
+        compiled = lowered.compile()
         assert_close(compiled(placed), expected)
-    assert compiled.as_text().count('"jconv_native') == 2 and "all-gather" not in compiled.as_text()
+    assert not LAX_FORMS.findall(lowered.as_text()) and "all-gather" not in compiled.as_text()
+    assert compiled.as_text().count('"jconv_native') >= 2  # The tanh may be a map.

@@ -54,7 +54,7 @@ def test_a_layer_and_its_gradients(seed):
     convolve, x, w = random_convolution(seed)
     step = training(convolve)
     assert_close(jconv.accelerate(step)(x, w), jax.jit(step)(x, w), 5e-5)
-    records = jconv.explain(jconv.accelerate(step), x, w)
+    records = [r for r in jconv.explain(jconv.accelerate(step), x, w) if r.op != "elementwise"]
     assert len(records) == 3 and not any("left to lax" in record.reason for record in records)
 
 

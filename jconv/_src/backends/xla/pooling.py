@@ -79,6 +79,8 @@ def _sum(pooling: Pooling, x: Array) -> Array:
     if is_dilated or (all(span.is_regular for span in spans) and not pooling.is_long_sum):
         return _divided(pooling, _reduce(pooling, x, np.zeros((), x.dtype), lax.add))
     for axis, span in zip(pooling.axes, spans, strict=True):
+        if axis > pooling.first_axis and pooling.is_long_sum:
+            x = lax.optimization_barrier(x)  # Merged, two sums would have blocks of 32 x 32 cells.
         x = (_sum_regular_windows if span.is_regular else _sum_uneven_windows)(x, axis, span)
     return _divided(pooling, x)
 
