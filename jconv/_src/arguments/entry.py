@@ -17,6 +17,7 @@ from jconv._src.arguments.activations import AwaitingActivation, activate_later,
 from jconv._src.arguments.narrowing import check_sums, unharmed
 from jconv._src.compat import traces
 from jconv._src.compat.shards import with_auto_axes
+from jconv._src.core import rates
 from jconv._src.errors import BadTypeError, BadValueError, TooLargeError, check_size, names_errors
 from jconv._src.options import current
 
@@ -89,7 +90,10 @@ def public_op(
             own: Any = given.get("activation")
             if is_callers_function(own):
                 given["activation"] = activate_later
-            result = (looped if traces.is_in_loop() else compiled)(static_options(given), operands)
+            run: Any = looped if traces.is_in_loop() else compiled
+            if run is compiled and is_worth_packing(operands.get("weight")):
+                run = _preparing(compiled)
+            result = run(static_options(given), operands)
             if not is_callers_function(own):
                 return result
             return jax.tree.map(
@@ -101,6 +105,17 @@ def public_op(
         return names_errors(call)
 
     return decorate
+
+
+def is_worth_packing(leaf: Any) -> bool:
+    return type(leaf) is compat.ARRAY and leaf.nbytes >= rates.LEAST_PACKED_BYTES
+
+
+@functools.cache
+def _preparing(jitted: Any) -> Callable[..., Any]:
+    from jconv._src.graph.preparing.calls import PreparingJit  # The compiler imports the ops.
+
+    return PreparingJit(jitted, statics=1)
 
 
 def _check_keywords(signature: inspect.Signature, keywords: Iterable[str]) -> None:

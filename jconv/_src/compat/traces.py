@@ -26,6 +26,11 @@ def staging_depth() -> int:
     return len(_purposes())
 
 
+def is_top_level() -> bool:
+    """Whether no transformation is under way."""
+    return getattr(OPTIONAL.get("trace_ctx", None), "is_top_level", bool)()
+
+
 def is_in_loop() -> bool:
     return not _LOOPS.isdisjoint(_purposes())
 

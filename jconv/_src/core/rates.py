@@ -70,3 +70,7 @@ XLA_NARROW = 16  # A matrix product takes as long as one with this many columns.
 # The FFT, in the products of a native direct sum: each of the n log n steps of a transform, a
 # product of two spectra, and a call.
 FFT_STEP, FFT_PRODUCT, FFT_CALL = 13, 16, 2_500_000
+
+
+def packing_budget(weight_bytes: int) -> int:
+    return 2 * weight_bytes + SPARE_PACKED_BYTES

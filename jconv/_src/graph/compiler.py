@@ -24,6 +24,7 @@ from jconv._src.graph.nodes import differs_from_lax, has_a_plan, product_of, sam
 from jconv._src.graph.packing import fold_packing, split_packing
 from jconv._src.graph.partition import partition
 from jconv._src.graph.resizes import RESIZE_WORK, is_resize, take_resizes
+from jconv._src.primitives.packing import PACK, PACKED_LAYER
 
 after_each_pass: list[Callable[[Graph], None]] = []  # The tests put the verifier here.
 _is_enabled = False
@@ -72,6 +73,7 @@ class _Place(NamedTuple):
     is_loop_body: bool = False
     in_resize: bool = False
     is_whole_program: bool = False
+    steady_arguments: tuple[Atom, ...] = ()
 
     def known(self, own: Marks) -> options.Options:
         """The options of a node here that has these marks."""
@@ -107,13 +109,22 @@ class Compilation:
         self._calls_in = cache(self._count_calls)
 
     def run(self, jaxpr: Jaxpr) -> Jaxpr:
+        if any(node.primitive in (PACK, PACKED_LAYER) for node in jaxprs.opened(jaxpr).eqns):
+            return jaxpr  # It is a part of what `with_steady_arguments` made.
+        place = self._place_of(jaxpr)
+        if self._takes(jaxpr, place.marks):
+            return self._run_passes(jaxpr, _Place(place.marks, 1, in_resize=True)).as_jaxpr()
+        return self._compiled(jaxpr, place)
+
+    def with_steady_arguments(self, jaxpr: Jaxpr, arguments: Sequence[Atom]) -> Graph:
+        """With a node to pack each weight that follows from these arguments and the constants."""
+        place = self._place_of(jaxpr)._replace(steady_arguments=tuple(arguments))
+        return self._run_passes(jaxpr, place)
+
+    def _place_of(self, program: Jaxpr) -> _Place:
         is_for_a_cpu = all(low.platform == "cpu" and not low.exporting for low in self.lowerings)
         outer = Marks(options.current.value, _is_enabled and is_for_a_cpu)
-        if self._takes(jaxpr, outer):
-            return self._run_passes(jaxpr, _Place(outer, 1, in_resize=True))
-        return self._compiled(
-            jaxpr, _Place(outer, self._calls_in(jaxpr, outer), is_whole_program=True)
-        )
+        return _Place(outer, max(1, self._calls_in(program, outer)), is_whole_program=True)
 
     @property
     def _takes_resizes(self) -> bool:
@@ -139,9 +150,10 @@ class Compilation:
         return is_work and marks_of(node, outer).is_accelerated
 
     def _compile(self, jaxpr: Jaxpr, place: _Place) -> Jaxpr:
-        return self._run_passes(jaxpr, place) if self._calls_in(jaxpr, place.marks) else jaxpr
+        has_work = self._calls_in(jaxpr, place.marks)
+        return self._run_passes(jaxpr, place).as_jaxpr() if has_work else jaxpr
 
-    def _run_passes(self, jaxpr: Jaxpr, place: _Place) -> Jaxpr:
+    def _run_passes(self, jaxpr: Jaxpr, place: _Place) -> Graph:
         capture = partial(Graph.rewritten, rule=partial(self._capture, place))
         passes: list[Callable[[Graph], Graph]] = [capture, fold]
         if self._takes_resizes:
@@ -151,8 +163,8 @@ class Compilation:
             passes += [
                 partial(take_dense, wanted=wanted, lowering=lowering),
                 partial(partition, lowering=lowering, is_loop=place.is_loop_body),
-                partial(split_packing, lowering=lowering),
-                *[fold_packing] * self._computes,
+                partial(split_packing, lowering=lowering, arguments=place.steady_arguments),
+                *[fold_packing] * (self._computes and not place.steady_arguments),
                 partial(take_maps, wanted=wanted, lowering=lowering),
                 *[partial(with_huge_pages, lowering=lowering)] * place.is_whole_program,
             ]
@@ -161,7 +173,7 @@ class Compilation:
             graph = run_pass(graph)
             for check in after_each_pass:
                 check(graph)
-        return graph.as_jaxpr()
+        return graph
 
     def _capture(self, place: _Place, graph: Graph, node: Equation) -> Sequence[Atom]:
         """Inline calls, so that neighbours meet, compile other bodies, and take over lax's work."""

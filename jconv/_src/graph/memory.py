@@ -10,6 +10,7 @@ from jconv._src.compat.primitives import Lowering
 from jconv._src.graph.graph import Graph
 from jconv._src.graph.nodes import is_native, target_at
 from jconv._src.primitives.linear_op import PREFIX
+from jconv._src.primitives.packing import PACK
 
 
 def _bytes(atom: Atom) -> int:
@@ -19,6 +20,7 @@ def _bytes(atom: Atom) -> int:
 def with_huge_pages(graph: Graph, lowering: Lowering) -> Graph:
     """The advice goes in front of the first kernel, on which the rest of a model depends."""
     kernels = [node for node in graph.nodes if node.primitive.name.startswith(PREFIX)]
+    kernels = [node for node in kernels if node.primitive is not PACK]
     outputs = set(jaxprs.variables(graph.outputs))
     made = [_bytes(atom) for node in kernels for atom in node.outvars if atom not in outputs]
     # XLA's own loops make a few times as much again.

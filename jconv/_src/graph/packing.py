@@ -17,15 +17,16 @@ from jconv._src.primitives.packing import PACK, PACKED_LAYER, PackedCall
 from jconv._src.primitives.regions import Product
 
 
-def _steady_values(graph: Graph) -> set[Atom]:
-    steady = set(jaxprs.opened(graph.source).constvars)
+def steady_values(graph: Graph, arguments: Sequence[Atom]) -> set[Atom]:
+    """Those that follow from the constants and these arguments alone."""
+    steady = {*jaxprs.opened(graph.source).constvars, *arguments}
     for node in graph.nodes:
         if node.primitive.name in PURE and steady.issuperset(jaxprs.variables(node.invars)):
             steady.update(node.outvars)
     return steady
 
 
-def _bytes(atom: Atom) -> int:
+def size_in_bytes(atom: Atom) -> int:
     return atom.aval.size * atom.aval.dtype.itemsize
 
 
@@ -38,21 +39,21 @@ def _packed_call(node: Equation, steady: set[Atom], lowering: Lowering) -> Packe
         return None
     if not target_at(node, lowering).is_one_cpu or not is_native(node, lowering):
         return None
-    if _bytes(weight) < rates.LEAST_PACKED_BYTES or not weight.aval.sharding.mesh.empty:
+    if size_in_bytes(weight) < rates.LEAST_PACKED_BYTES or not weight.aval.sharding.mesh.empty:
         return None
     layer = Product(product.op, replace(product.call, is_steady=True))
     return PackedCall(layer, (data.aval, weight.aval, node.outvars[0].aval), lowering)
 
 
-def split_packing(graph: Graph, lowering: Lowering) -> Graph:
-    if jaxprs.opened(
-        graph.source
-    ).effects:  # One may name an input by its place after the constants.
+def split_packing(graph: Graph, lowering: Lowering, arguments: Sequence[Atom]) -> Graph:
+    """`arguments` are as steady as the constants."""
+    # An effect may name an input by its place after the constants.
+    if jaxprs.opened(graph.source).effects:
         return graph
-    steady = _steady_values(graph)
+    steady = steady_values(graph, arguments)
     calls = {n.outvars[0]: c for n in graph.nodes if (c := _packed_call(n, steady, lowering))}
     weights = {node.invars[1] for node in graph.nodes if node.outvars and node.outvars[0] in calls}
-    room = 2 * sum(map(_bytes, weights)) + rates.SPARE_PACKED_BYTES
+    room = rates.packing_budget(sum(map(size_in_bytes, weights)))
     packed: dict[tuple[Atom, PackedCall], Atom] = {}
 
     def rule(split: Graph, node: Equation) -> Sequence[Atom]:

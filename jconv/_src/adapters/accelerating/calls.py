@@ -28,6 +28,7 @@ from jconv._src.adapters.accelerating.numbers import Numbers, RetraceError, as_d
 from jconv._src.compat import ARRAY, traces
 from jconv._src.errors import BadTypeError
 from jconv._src.graph import compiler
+from jconv._src.graph.preparing.calls import PreparingJit
 
 _ARRAYS = {ARRAY}
 
@@ -52,6 +53,28 @@ class _ModelsFoundError(Exception):
     """A call that took models for plain pytrees must be made again."""
 
 
+class _Jit:
+    """For `count` positional arguments. Without weights, it looks for some only after a trace."""
+
+    def __init__(
+        self, function: Callable[..., Any], name: str, options: JitOptions, count: int
+    ) -> None:
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            self.call = first_call
+            return function(*args, **kwargs)
+
+        def looking(*args: Any, **kwargs: Any) -> Any:
+            result = preparing(*args, **kwargs)
+            self.call = preparing if preparing.has_weights else self.plain
+            return result
+
+        traced.__name__ = name
+        self.plain = jax.jit(traced, **options.for_call(count))
+        preparing = PreparingJit(self.plain)
+        first_call = looking if options.are_only_statics else self.plain
+        self.call: Callable[..., Any] = first_call
+
+
 class Compiled:
     """Of `function(owner, *args, **kwargs)`. The owner is read anew on each call."""
 
@@ -59,7 +82,7 @@ class Compiled:
         """`like` has the name and the signature that the caller knows."""
         self.function, self.options = compiler.marked(function), JitOptions(like, options)
         self._name = getattr(like, "__name__", type(like).__name__)
-        self._jits: dict[int, Any] = {}
+        self._jits: dict[int, _Jit] = {}
         self._numbers: dict[int, Numbers] = defaultdict(Numbers)
         self._takes_models: bool | None = None  # Unknown until the first call.
         self._changes_arguments = False
@@ -71,13 +94,15 @@ class Compiled:
             is_plain = self._takes_models is False and not self.options.has_statics
             if is_plain and _ARRAYS.issuperset(map(type, tree_leaves((owner, args, kwargs)))):
                 try:  # A shortcut, since a small program runs for only microseconds.
-                    jitted = self._jit(len(args))
+                    jitted = self._jit(len(args)).call
                     result, (changes, aside) = jitted((owner, None, None), *args, **kwargs)
                     return unpacked((result, changes), aside, ())[0] if aside else result
                 except _ModelsFoundError:
                     self._takes_models = True
             if not self._runs_as_it_is(depth=0):
-                return self.call(owner, *self.options.split(args, kwargs), self._jit(len(args)))
+                return self.call(
+                    owner, *self.options.split(args, kwargs), self._jit(len(args)).call
+                )
         except CannotCompileError:
             pass
         return self.function(owner, *args, **kwargs)
@@ -91,7 +116,8 @@ class Compiled:
         def lower(*args: Any, **kwargs: Any) -> Any:
             raise _LoweredError(jitted.lower(*args, **kwargs))
 
-        jitted, (args, kwargs, statics) = self._jit(len(args)), self.options.split(args, kwargs)
+        jitted = self._jit(len(args)).plain
+        args, kwargs, statics = self.options.split(args, kwargs)
         try:
             self.call(owner, args, kwargs, statics, lower, is_staged=True)
         except _LoweredError as lowered:
@@ -100,14 +126,9 @@ class Compiled:
             pass
         raise BadTypeError("this call changes what only Python can, so it cannot be lowered.")
 
-    def _jit(self, count: int) -> Any:
+    def _jit(self, count: int) -> _Jit:
         if count not in self._jits:
-
-            def traced(*args: Any, **kwargs: Any) -> Any:
-                return self._trace(*args, **kwargs)
-
-            traced.__name__ = self._name
-            self._jits[count] = jax.jit(traced, **self.options.for_call(count))
+            self._jits[count] = _Jit(self._trace, self._name, self.options, count)
         return self._jits[count]
 
     def call(

@@ -20,6 +20,7 @@ class JitOptions:
         self._rest, self._names = dict(options), _positional_names(function)
         self._static, self._donated = self._arguments("static"), self._arguments("donate")
         self.has_statics, self.donates = bool(self._static), bool(self._donated)
+        self.are_only_statics = not (self._rest or self.donates)
         self.places_arrays = "in_shardings" in options or "out_shardings" in options
 
     def _arguments(self, prefix: str) -> set[int | str]:

@@ -1,0 +1,1 @@
+"""Prepare weights that are arguments once, for all the calls that pass the same arrays."""

@@ -1,0 +1,89 @@
+"""Call a jitted function, with packed weights if its arguments have been seen before."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+from jax import Array
+
+from jconv._src import options
+from jconv._src.arguments.entry import is_worth_packing
+from jconv._src.compat import ARRAY, traces
+from jconv._src.compat.arrays import owns_its_memory
+from jconv._src.compat.private import COMPILER
+from jconv._src.graph.preparing.shelf import Shelf
+from jconv._src.graph.preparing.split import Split
+
+# New weights are packed at first sight, until so many in a row have served only one call.
+TRUSTED_WEIGHTS = 2
+
+
+@jax.tree_util.register_static
+class _Signature:
+    """All calls for which jit has one trace."""
+
+    def __init__(self) -> None:
+        self.split: Split | None = None
+        self.is_traced = False
+        self._shelves: dict[tuple[int, ...], Shelf] = {}
+        self._trust = TRUSTED_WEIGHTS
+
+    def packed(self, split: Split, leaves: Sequence[Any]) -> Sequence[Array]:
+        """Empty if the call is to pack for itself."""
+        sources = [leaves[place] for place in split.sources]
+        if {*map(type, sources)} != {ARRAY}:
+            return ()
+        shelves, key = self._shelves, tuple(map(id, sources))
+        if any(map(ARRAY.is_deleted, sources)):
+            shelves.pop(key, None)
+            return ()
+        if shelf := shelves.get(key):
+            self._trust = TRUSTED_WEIGHTS
+        else:
+            shelf = shelves[key] = Shelf(sources, lambda _: shelves.pop(key, None))
+            if not self._trust:
+                return ()
+            self._trust -= 1
+        if not shelf.is_settled:
+            if all(map(owns_its_memory, sources)) and split.programs:
+                shelf.fill(split.programs[0](*sources))
+            shelf.is_settled = True
+        return shelf.packed
+
+
+class PreparingJit:
+    """For a jitted function whose first `statics` arguments are static, and that has no options."""
+
+    def __init__(self, jitted: Any, statics: int = 0) -> None:
+        self._jitted, self._statics = jitted, statics
+        self.has_weights = False  # In any call so far.
+
+    @cached_property
+    def _signature_of(self) -> Any:
+        """jit's own cache decides which calls are alike, and is cleared with the others."""
+        return jax.jit(lambda *_, **__: _Signature(), static_argnums=range(self._statics))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        leaves = jax.tree_util.tree_leaves((args[self._statics :], kwargs))
+        if any(map(is_worth_packing, leaves)) and _runs_now_on_a_cpu():
+            signature = self._signature_of(*args, **kwargs)
+            if not signature.is_traced:
+                signature.split = Split.of(self._jitted.trace(*args, **kwargs))
+                signature.is_traced = True
+            if split := signature.split:
+                self.has_weights = True
+                if packed := signature.packed(split, leaves):
+                    return split.results.unflatten(split.programs[1](*packed, *leaves))
+        return self._jitted(*args, **kwargs)
+
+
+def _runs_now_on_a_cpu() -> bool:
+    config: Any = jax.config
+    is_debugged = config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs
+    return (
+        traces.is_top_level()
+        and options.current.value.native
+        and not (is_debugged or COMPILER.missing)
+        and jax.default_backend() == "cpu"
+    )

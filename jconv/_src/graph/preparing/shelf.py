@@ -1,0 +1,43 @@
+"""Keep packed weights for as long as the arrays that they were made from."""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jconv._src.core import rates
+
+_lock = threading.RLock()
+_filled: weakref.WeakSet["Shelf"] = weakref.WeakSet()
+
+
+class Shelf:
+    """For one list of arrays, which it does not keep alive."""
+
+    def __init__(self, sources: Sequence[Array], forget: Callable[[Any], Any]) -> None:
+        """`forget` is called when one of them goes, before another can have its identity."""
+        self._references = [weakref.ref(source, forget) for source in sources]
+        self._sizes = {id(source): source.nbytes for source in sources}
+        self.packed: Sequence[Array] = ()
+        self.is_settled = False  # Whether it has all that it will get.
+
+    def fill(self, packed: Sequence[Array]) -> None:
+        """It shares equal copies with other shelves, and stays empty if the rest is over budget."""
+        with _lock:
+            others = list(_filled)
+            related = [other for other in others if not self._sizes.keys().isdisjoint(other._sizes)]
+            copies = [array for other in related for array in other.packed]
+            kept = [next((c for c in copies if _are_equal(c, new)), new) for new in packed]
+            held = {id(a): a.nbytes for a in (*kept, *(a for o in others for a in o.packed))}
+            weights = {key: n for shelf in (self, *others) for key, n in shelf._sizes.items()}
+            if sum(held.values()) <= rates.packing_budget(sum(weights.values())):
+                self.packed = kept
+                _filled.add(self)
+
+
+def _are_equal(first: Array, second: Array) -> bool:
+    return first.shape == second.shape and np.array_equal(*jax.device_get((first, second)))

@@ -1,0 +1,221 @@
+"""Weights that are arguments are packed once, and no change to them is missed."""
+
+import copy
+import gc
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cases import assert_close, normal
+from harness import needs_native
+from jax import lax
+
+import jconv
+from jconv._src.compat.arrays import owns_its_memory
+from jconv._src.core import rates
+from jconv._src.graph.preparing import shelf
+
+pytestmark = needs_native
+
+
+def model(params, x):
+    for w in params["kernels"]:
+        x = jnp.tanh(lax.conv(x, w, (1, 1), "SAME") + params["shift"])
+    return {"y": x}
+
+
+plain = jax.jit(model)
+
+
+def weights(rng):
+    kernels = [jnp.array(normal(rng, 48, 48, 3, 3) / 20) for _ in range(2)]
+    return {"kernels": kernels, "shift": jnp.float32(0.5)}
+
+
+def aligned(values):
+    """JAX shares the memory of such an array."""
+    raw = np.empty(values.nbytes + 64, np.uint8)
+    array = raw[-raw.ctypes.data % 64 :][: values.nbytes].view(values.dtype).reshape(values.shape)
+    array[...] = values
+    return array
+
+
+def held():
+    gc.collect()
+    return {id(array): array.nbytes for one in shelf._filled for array in one.packed}
+
+
+@pytest.fixture
+def packings(monkeypatch):
+    """Grows by one whenever weights are packed."""
+    found, fill = [], shelf.Shelf.fill
+    monkeypatch.setattr(shelf, "_filled", type(shelf._filled)())
+    monkeypatch.setattr(shelf.Shelf, "fill", lambda *args: found.append(fill(*args)))
+    return found
+
+
+@pytest.fixture
+def x(rng):
+    return jnp.array(normal(rng, 1, 48, 9, 9))
+
+
+def test_they_are_packed_once_and_freed_with_the_arrays(rng, x, packings):
+    traces, params = [], weights(rng)
+    served = jconv.accelerate(lambda *args: traces.append(1) or model(*args))
+    for step in range(3):
+        params["shift"] = jnp.float32(step)
+        assert_close(served(params, x + step), plain(params, x + step))
+    assert len(traces) == len(packings) == 1 and len(held()) == 2
+    del params
+    assert not held()
+
+
+def test_one_leaf_of_many_is_replaced(rng, x, packings):
+    served, params = jconv.accelerate(model), weights(rng)
+    for step in range(6):
+        params["kernels"][step % 2] = None  # Its successor may get its address and its identity.
+        params["kernels"][step % 2] = jnp.array(normal(rng, 48, 48, 3, 3) / 20)
+        for _ in range(2):
+            assert_close(served(params, x), plain(params, x))
+    assert len(packings) == 6 and len(held()) == 2
+
+
+def test_models_take_turns_on_several_threads(rng, x, packings):
+    served, models = jconv.accelerate(model), [weights(rng) for _ in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda params: served(params, x), models * 6))
+    assert_close(results, [plain(params, x) for params in models] * 6)
+    assert len(held()) == 8
+
+
+def test_weights_that_always_change_are_soon_left_alone(rng, x, packings):
+    served = jconv.accelerate(model)
+    for params in [weights(rng) for _ in range(6)]:
+        first = served(params, x)
+        assert_close(first, plain(params, x))
+    assert len(packings) == 2
+    np.testing.assert_array_equal(served(params, x)["y"], first["y"])
+    assert len(packings) == 3
+
+
+def test_a_training_step_packs_nothing(rng, x, packings):
+    def loss(params, x):
+        return (model(params, x)["y"] ** 2).sum()
+
+    params, expected = weights(rng), jax.jit(jax.grad(loss))
+    for step in (jconv.accelerate(jax.grad(loss)), jax.grad(jconv.accelerate(loss))):
+        for _ in range(2):
+            assert_close(step(params, x), expected(params, x), 1e-4)
+    assert not packings
+
+
+def test_a_donated_weight_raises(rng, x, packings):
+    served, params = jconv.accelerate(model), weights(rng)
+    served(params, x)
+    doubled = jax.jit(lambda p: jax.tree.map(lambda a: 2 * a, p), donate_argnums=0)(params)
+    with pytest.raises((RuntimeError, ValueError), match="deleted"):
+        served(params | {"shift": doubled["shift"]}, x)
+    assert packings and not held()
+    assert_close(served(doubled, x), plain(doubled, x))
+
+
+SHARING = {
+    "numpy": lambda a: a,
+    "device_put": jax.device_put,
+    "asarray": lambda a: jnp.asarray(a, jnp.float32),
+    "dlpack": jnp.from_dlpack,
+    "shard": lambda a: jax.device_put(a).addressable_shards[0].data,
+    "put again": lambda a: jax.device_put(jnp.from_dlpack(a), jax.devices()[0]),
+    "callback": lambda a: jax.make_array_from_callback(
+        a.shape, jax.sharding.SingleDeviceSharding(jax.devices()[0]), lambda _: a
+    ),
+    "identity": lambda a: [(same := jax.jit(lambda a: a))(a), same(jax.device_put(a))][1],
+    "copy": lambda a: copy.copy(jax.device_put(a)),
+    "pickle": lambda a: pickle.loads(pickle.dumps(jax.device_put(a))),
+}
+
+
+@pytest.mark.parametrize("share", SHARING.values(), ids=SHARING)
+def test_an_owner_writes_to_one_value(rng, x, share):
+    served, params = jconv.accelerate(model), weights(rng)
+    owner = aligned(np.asarray(params["kernels"][1]))
+    params["kernels"][1] = share(owner)
+    for _ in range(3):
+        assert_close(served(params, x), plain(params, x))
+        owner[17, 5, 1, 2] += 1
+
+
+def test_what_programs_make_is_their_own():
+    key, values = jax.random.key(0), np.ones((3, 3), np.float32)
+    for _ in range(2):  # A second call takes jit's fast path.
+        made = [jnp.array(values), jax.random.normal(key, (3,)), jnp.ones(3) * 2]
+        made += [jax.nn.initializers.lecun_normal()(key, (3, 3)), jax.jit(jnp.sin)(values)]
+        assert all(map(owns_its_memory, made))
+
+
+def test_a_reference_is_written_in_place(rng, x):
+    w = weights(rng)["kernels"][0]
+    reference = jax.new_ref(w)
+    served = jconv.accelerate(lambda ref, x: lax.conv(x, ref[...], (1, 1), "SAME"))
+    first = served(reference, x)
+    reference[...] *= 2
+    assert_close(served(reference, x), 2 * first)
+
+
+def test_another_shape_shares_the_copy(rng, x, packings):
+    served, params = jconv.accelerate(model), weights(rng)
+    with jconv.options(algorithm="blocked"):
+        for data in (x, x[:, :, 1:]):
+            assert_close(served(params, data), plain(params, data))
+    assert len(packings) == len(held()) == 2
+
+
+def test_all_shapes_together_keep_to_the_budget(rng, x, packings, monkeypatch):
+    served, params = jconv.accelerate(model), weights(rng)
+    size = sum(w.nbytes for w in params["kernels"])
+    monkeypatch.setattr(rates, "packing_budget", lambda weights: 3 * weights)
+    for algorithm in ("blocked", "winograd"):
+        with jconv.options(algorithm=algorithm):
+            data = jnp.tile(x, (1, 1, 4, 4))
+            assert_close(served(params, data), plain(params, data))
+    assert len(packings) == 2 and size <= sum(held().values()) < 2 * size
+
+
+def test_the_work_that_leads_to_a_weight_and_constants(rng, x, packings):
+    v, fixed = weights(rng)["kernels"]
+
+    def normed(v, gain, x):
+        w = gain * v / jnp.sqrt((v * v).sum((1, 2, 3), keepdims=True))
+        return model({"kernels": [w, fixed], "shift": 0}, x)
+
+    served = jconv.accelerate(normed)
+    for gain in (jnp.ones(()) + 1, jnp.ones(()) + 2):
+        for _ in range(2):
+            assert_close(served(v, gain, x), normed(v, gain, x))
+    assert len(packings) == 2
+
+
+@pytest.mark.parametrize("op", [jconv.conv2d, jconv.conv_transpose2d])
+def test_an_eager_op(rng, x, op, packings):
+    w, bias = weights(rng)["kernels"][0], jnp.array(normal(rng, 48))
+    with jconv.options(native=False):
+        expected = op(x, w, bias, activation="relu")
+    for _ in range(3):
+        assert_close(op(x, w, bias, activation="relu"), expected)
+    assert len(packings) == 1
+    assert_close(op(x, 2 * w, 2 * bias, activation="relu"), 2 * expected)
+
+
+def test_debugging_sees_the_plain_program(rng, x, packings):
+    served, params = jconv.accelerate(model), weights(rng)
+    with jax.disable_jit():
+        assert_close(served(params, x), plain(params, x))
+    with jax.debug_nans(), pytest.raises(FloatingPointError):
+        served(params, x.at[0, 0, 0, 0].set(np.nan))
+    assert not packings
+    assert_close(served(params, x), plain(params, x))
+    assert_close(served(params, x), plain(params, x))
+    assert packings
