@@ -11,6 +11,7 @@ from compiled import has_convolution
 from harness import needs_native
 
 import jconv
+from jconv._src.graph.preparing.shelf import Shelf
 
 pytestmark = needs_native
 
@@ -107,3 +108,44 @@ def test_values_and_gradients(rng, build):
     fused = [record.reason.split(";")[0] for record in records if record.reason.startswith("fused")]
     assert fused[0].endswith(("relu", "relu6")) and fused[1].endswith("residual, gelu")
     assert fused[-1] == "fused bias, hard_swish"
+
+
+def wide_nnx():
+    nnx = pytest.importorskip("flax.nnx")
+    model = jconv.accelerate(nnx.Conv(64, 64, (3, 3), use_bias=False, rngs=nnx.Rngs(0)))
+
+    def doubled():
+        model.kernel[...] *= 2
+        return model
+
+    return model, doubled
+
+
+def wide_equinox():
+    eqx = pytest.importorskip("equinox")
+    model = jconv.accelerate(eqx.nn.Conv3d(1, 400, 3, use_bias=False, key=jax.random.key(0)))
+    return model, lambda: jax.tree.map(lambda weight: 2 * weight, model)
+
+
+def wide_keras():
+    os.environ["KERAS_BACKEND"] = "jax"
+    keras = pytest.importorskip("keras")
+    layer = keras.layers.Conv2D(64, 3, use_bias=False)
+    model = jconv.accelerate(keras.Sequential([keras.Input((6, 6, 64)), layer]))
+
+    def doubled():
+        layer.kernel.assign(2 * layer.kernel)
+        return model
+
+    return model, doubled
+
+
+@pytest.mark.parametrize("build", [wide_nnx, wide_equinox, wide_keras])
+def test_a_model_packs_its_own_weights_once(rng, build, monkeypatch):
+    packings, fill = [], Shelf.fill
+    monkeypatch.setattr(Shelf, "fill", lambda *args: packings.append(fill(*args)))
+    (model, doubled), x = build(), normal(rng, 1, 6, 6, 64)
+    first, *_ = (model(x) for _ in range(3))
+    assert len(packings) == 1
+    assert_close(doubled()(x), 2 * first)
+    assert len(packings) == 2

@@ -4,19 +4,22 @@ import copy
 import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracle
 import pytest
 from cases import assert_close, normal
-from harness import needs_native
+from harness import cpu_with, needs_native
 from jax import lax
 
 import jconv
 from jconv._src.compat.arrays import owns_its_memory
 from jconv._src.core import rates
 from jconv._src.graph.preparing import shelf
+from jconv._src.planning import choice
 
 pytestmark = needs_native
 
@@ -105,11 +108,13 @@ def test_a_training_step_packs_nothing(rng, x, packings):
     def loss(params, x):
         return (model(params, x)["y"] ** 2).sum()
 
-    params, expected = weights(rng), jax.jit(jax.grad(loss))
-    for step in (jconv.accelerate(jax.grad(loss)), jax.grad(jconv.accelerate(loss))):
+    params, expected, served = weights(rng), jax.jit(jax.grad(loss)), jconv.accelerate(loss)
+    for step in (jconv.accelerate(jax.grad(loss)), jax.grad(served)):
         for _ in range(2):
             assert_close(step(params, x), expected(params, x), 1e-4)
     assert not packings
+    assert_close(served(params, x), loss(params, x))
+    assert packings
 
 
 def test_a_donated_weight_raises(rng, x, packings):
@@ -207,6 +212,34 @@ def test_an_eager_op(rng, x, op, packings):
         assert_close(op(x, w, bias, activation="relu"), expected)
     assert len(packings) == 1
     assert_close(op(x, 2 * w, 2 * bias, activation="relu"), 2 * expected)
+
+
+@pytest.mark.parametrize("has_vnni", [False, True])
+@pytest.mark.parametrize("zero_point", [0, 3])
+def test_integers(rng, zero_point, has_vnni, packings, monkeypatch):
+    monkeypatch.setattr(choice, "native_cpu", lambda _: cpu_with(8, has_vnni=has_vnni))
+    x, w = (rng.integers(-128, 128, s, np.int8) for s in [(1, 70, 6, 6), (66 + has_vnni, 70, 3, 3)])
+    window = {"stride": (1, 1), "dilation": (1, 1), "padding": ((1, 1),) * 2, "groups": 1}
+    expected = oracle.conv(x + 5.0, w - float(zero_point), **window)
+    x, w = jconv.quant.QArray(x, 1.0, -5), jconv.quant.QArray(jnp.array(w), 1.0, zero_point)
+    served = jconv.accelerate(lambda x, w: jconv.quant.conv(x, w, padding=1))
+    for _ in range(2):
+        np.testing.assert_array_equal(served(x, w).values, expected)
+    assert len(packings) == 1
+    np.testing.assert_array_equal(jconv.accelerate(lambda x: served(x, w))(x).values, expected)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_packing_beforehand_changes_no_bit(seed, packings):
+    rng = np.random.default_rng(seed)
+    kernel, stride, size, batch = map(int, rng.integers([1, 1, 5, 1], [4, 3, 30, 4]))
+    inputs, outputs = map(int, rng.integers(96, 700 // kernel, 2))
+    x, w = normal(rng, batch, size, size, inputs), normal(rng, kernel, kernel, inputs, outputs)
+    op = jconv.conv_transpose if seed % 3 == 0 else jconv.conv
+    layer = partial(op, stride=stride, channels_last=True, weight_layout="KIO")
+    served = jconv.accelerate(lambda x, w: layer(x, w))
+    np.testing.assert_array_equal(served(x, w), served(x, jnp.array(w)))
+    assert len(packings) == 1
 
 
 def test_debugging_sees_the_plain_program(rng, x, packings):

@@ -91,7 +91,8 @@ def public_op(
             if is_callers_function(own):
                 given["activation"] = activate_later
             run: Any = looped if traces.is_in_loop() else compiled
-            if run is compiled and is_worth_packing(operands.get("weight")):
+            weight = operands.get("weight")
+            if run is compiled and is_worth_packing(getattr(weight, "values", weight)):
                 run = _preparing(compiled)
             result = run(static_options(given), operands)
             if not is_callers_function(own):
@@ -108,7 +109,7 @@ def public_op(
 
 
 def is_worth_packing(leaf: Any) -> bool:
-    return type(leaf) is compat.ARRAY and leaf.nbytes >= rates.LEAST_PACKED_BYTES
+    return type(leaf) in (compat.ARRAY, np.ndarray) and leaf.nbytes >= rates.LEAST_PACKED_BYTES
 
 
 @functools.cache

@@ -19,6 +19,7 @@ SLOW_OPERATION_CYCLES = {  # For each vector.
 BYTES_PER_CYCLE = 16  # To or from memory beyond a core's own caches.
 STREAMED_BYTES_PER_CYCLE = 8  # The same when all cores do little else. A store counts twice.
 CACHED_BYTES_PER_CYCLE = 32  # From the shared cache, while a kernel computes.
+CROSSING_BYTES_PER_CYCLE = 4  # From one core's cache to another's.
 SPILLED_BYTES_PER_CYCLE = 24  # For a task's data beyond each of these shares of its core's cache:
 CACHE_SHARES = (0.4, 1.25)
 RUN_START_BYTES = 256  # What it costs to start streaming at a new address.
@@ -58,7 +59,7 @@ XLA_SCATTER_CYCLES = 3  # For each tap of a gather, or of a maximum's gradient o
 XLA_SUM_CYCLES = XLA_FUNCTION_CYCLES = 1  # What each costs it for a cell, beyond a kernel's cost.
 XLA_LONE_MAXIMUM_CYCLES = 8  # For a cell, once its library cannot run a whole softmax.
 XLA_LIBRARY_CYCLES, XLA_LIBRARY_PRODUCTS = 100_000, 1 << 19  # To start a large matrix product.
-XLA_TRANSPOSE_CYCLES = 1  # For each cell.
+XLA_TRANSPOSE_CYCLES, XLA_PACKING_CYCLES = 1, 0.8  # For each cell.
 XLA_SMALL_PRODUCTS = 1 << 15  # With more, its plain loops are slower than its library.
 
 # XLA's formulations against each other, counted in the products of a large matrix product.

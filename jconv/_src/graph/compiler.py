@@ -18,7 +18,9 @@ from jconv._src.graph.capture import CONVOLUTION, LAX_WORK, translation
 from jconv._src.graph.dense import take_dense
 from jconv._src.graph.fold import fold
 from jconv._src.graph.graph import Graph
+from jconv._src.graph.joins import take_joins
 from jconv._src.graph.maps import take_maps
+from jconv._src.graph.means import take_means
 from jconv._src.graph.memory import with_huge_pages
 from jconv._src.graph.nodes import differs_from_lax, has_a_plan, product_of, sampling_of
 from jconv._src.graph.packing import fold_packing, split_packing
@@ -155,7 +157,7 @@ class Compilation:
 
     def _run_passes(self, jaxpr: Jaxpr, place: _Place) -> Graph:
         capture = partial(Graph.rewritten, rule=partial(self._capture, place))
-        passes: list[Callable[[Graph], Graph]] = [capture, fold]
+        passes: list[Callable[[Graph], Graph]] = [capture, fold, take_means]
         if self._takes_resizes:
             passes.append(partial(take_resizes, wanted=self._resizing, lowering=self.lowerings[0]))
         if len(self.lowerings) == 1:
@@ -166,6 +168,7 @@ class Compilation:
                 partial(split_packing, lowering=lowering, arguments=place.steady_arguments),
                 *[fold_packing] * (self._computes and not place.steady_arguments),
                 partial(take_maps, wanted=wanted, lowering=lowering),
+                partial(take_joins, wanted=wanted, lowering=lowering),
                 *[partial(with_huge_pages, lowering=lowering)] * place.is_whole_program,
             ]
         graph = Graph.of(jaxpr)

@@ -15,8 +15,11 @@ from jconv._src.compat.primitives import Lowering
 from jconv._src.core import rates
 from jconv._src.core.dtypes import FLOATS
 from jconv._src.core.geometry import Ints
+from jconv._src.core.target import Cpu
+from jconv._src.graph.fold import MOVES
 from jconv._src.graph.graph import Graph
-from jconv._src.graph.nodes import has_a_plan, plan_of, target_at
+from jconv._src.graph.nodes import has_a_plan, plan_of, size_in_bytes, target_at
+from jconv._src.graph.terms import spelling
 from jconv._src.ops.conv import conv
 from jconv._src.ops.gradients import conv_grad_weight
 from jconv._src.planning.choice import cpu_for
@@ -75,6 +78,29 @@ def _is_exchanged(graph: Graph, node: Equation, first: _Matrix) -> bool:
     return tuple(graph.nodes[index].params["permutation"]) == axes[count:] + axes[:count]
 
 
+def _ends_in_one_value(graph: Graph, product: Atom) -> bool:
+    """Whether the elementwise work on it does, so that a kernel would finish its own sums."""
+    values, taken = [product], set[int]()
+    while waiting := set().union(*(graph.users[value] for value in values)) - taken:
+        index = min(waiting)
+        node = graph.nodes[index] if index < len(graph.nodes) else None
+        if node is None or not (spelling(node) or node.primitive.name in MOVES):
+            break
+        taken.add(index)
+        values = [value for value in values if graph.users[value] - taken] + list(node.outvars)
+    return bool(taken) and len(values) == 1
+
+
+def _cycles_in_serving(graph: Graph, node: Equation, cpu: Cpu) -> float:
+    """XLA packs the weight, and finishes the result in a loop that other cores run.
+
+    In a training step, which reads each weight twice, it hides that behind other products.
+    """
+    (result,), packing = node.outvars, node.invars[1].aval.size * rates.XLA_PACKING_CYCLES
+    cached = min(size_in_bytes(result), rates.USUAL_WORKERS * cpu.cache_bytes)
+    return packing + _ends_in_one_value(graph, result) * 2 * cached / rates.CROSSING_BYTES_PER_CYCLE
+
+
 def _replacement(
     graph: Graph, node: Equation, known: options.Options, lowering: Lowering
 ) -> tuple[Atom, Jaxpr, list[Atom]] | None:
@@ -88,6 +114,8 @@ def _replacement(
         return None
     sizes = rows, columns, first.atom.aval.size // rows
     xla = costs.matrix_cycles(*sizes, first.atom.aval.dtype, first.is_summed_first, cpu)
+    if not jaxprs.is_literal(second.atom) and len(graph.users[second.atom]) == 1:
+        xla += _cycles_in_serving(graph, node, cpu)
     if _is_exchanged(graph, node, first):
         (index,), (first, second) = graph.users[result], (second, first)
         (result,) = graph.nodes[index].outvars

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from jconv._src.compat.jaxprs import Equation
+from jconv._src.compat.jaxprs import Atom, Equation
 from jconv._src.compat.primitives import Lowering
 from jconv._src.core.plan import Plan
 from jconv._src.core.target import Target
@@ -13,6 +13,7 @@ from jconv._src.primitives.convolutions import OPS, ConvCall
 from jconv._src.primitives.linear_op import PREFIX
 from jconv._src.primitives.packing import PACKED_LAYER, PackedCall
 from jconv._src.primitives.pooling import PoolCall
+from jconv._src.primitives.quantized import QuantizedCall
 from jconv._src.primitives.regions import Product, Region
 from jconv._src.primitives.sampling import SamplingCall
 
@@ -28,6 +29,19 @@ def product_of(node: Equation) -> Product | None:
         return None
     op: Any = node.primitive.name.removeprefix(PREFIX)
     return Product(op if op in OPS else call.forward_op, call)
+
+
+def weight_of(node: Equation) -> list[Atom]:
+    """Of a product. One of integers comes with its zero point."""
+    return (
+        node.invars[1:4:2]
+        if isinstance(node.params.get("call"), QuantizedCall)
+        else node.invars[1:2]
+    )
+
+
+def size_in_bytes(atom: Atom) -> int:
+    return atom.aval.size * atom.aval.dtype.itemsize if hasattr(atom.aval, "size") else 0
 
 
 def operand_types(node: Equation) -> list[Any]:

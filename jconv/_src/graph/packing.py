@@ -9,10 +9,9 @@ from jconv._src.compat import jaxprs
 from jconv._src.compat.jaxprs import Atom, Equation
 from jconv._src.compat.primitives import Lowering
 from jconv._src.core import rates
-from jconv._src.core.dtypes import FLOATS
 from jconv._src.graph.fold import PURE
 from jconv._src.graph.graph import Graph
-from jconv._src.graph.nodes import is_native, product_of, target_at
+from jconv._src.graph.nodes import is_native, product_of, size_in_bytes, target_at, weight_of
 from jconv._src.primitives.packing import PACK, PACKED_LAYER, PackedCall
 from jconv._src.primitives.regions import Product
 
@@ -26,16 +25,12 @@ def steady_values(graph: Graph, arguments: Sequence[Atom]) -> set[Atom]:
     return steady
 
 
-def size_in_bytes(atom: Atom) -> int:
-    return atom.aval.size * atom.aval.dtype.itemsize
-
-
 def _packed_call(node: Equation, steady: set[Atom], lowering: Lowering) -> PackedCall | None:
     product = product_of(node)
     if not product or product.op == "weight_grad" or product.call.dequantizes:
         return None
     data, weight = node.invars[:2]
-    if jaxprs.is_literal(weight) or weight not in steady or weight.aval.dtype.name not in FLOATS:
+    if jaxprs.is_literal(weight) or not steady.issuperset(jaxprs.variables(weight_of(node))):
         return None
     if not target_at(node, lowering).is_one_cpu or not is_native(node, lowering):
         return None
@@ -54,20 +49,20 @@ def split_packing(graph: Graph, lowering: Lowering, arguments: Sequence[Atom]) -
     calls = {n.outvars[0]: c for n in graph.nodes if (c := _packed_call(n, steady, lowering))}
     weights = {node.invars[1] for node in graph.nodes if node.outvars and node.outvars[0] in calls}
     room = rates.packing_budget(sum(map(size_in_bytes, weights)))
-    packed: dict[tuple[Atom, PackedCall], Atom] = {}
+    packed: dict[tuple[object, ...], Atom] = {}
 
     def rule(split: Graph, node: Equation) -> Sequence[Atom]:
         nonlocal room
         call = calls.get(node.outvars[0]) if node.outvars else None
         if call is None or not call.packed_bytes:
             return split.add(node)
-        data, weight, *extras = node.invars
-        if (weight, call) not in packed:
+        (data, _, *extras), weight = node.invars, weight_of(node)
+        if (key := (*map(id, weight), call)) not in packed:
             if call.packed_bytes > room:
                 return split.add(node)
             room -= call.packed_bytes
-            (packed[weight, call],) = split.call(lambda w: PACK.bind(w, call=call), [weight], node)
-        inputs = [data, packed[weight, call], *extras]
+            (packed[key],) = split.call(lambda *w: PACK.bind(*w, call=call), weight, node)
+        inputs = [data, packed[key], *extras]
         return split.add(node.replace(primitive=PACKED_LAYER, params={"call": call}, invars=inputs))
 
     return graph.rewritten(rule) if calls else graph

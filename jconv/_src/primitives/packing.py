@@ -1,16 +1,19 @@
 """A native layer as two nodes: one packs its weight, and the other reads what that made."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from jax import Array
 
 from jconv._src.compat.primitives import Lowering, define_lowered
-from jconv._src.core.plan import Plan
+from jconv._src.core.problem import Problem
 from jconv._src.planning.targets import target_of
+from jconv._src.primitives.convolutions import ConvCall
 from jconv._src.primitives.linear_op import PREFIX, result_type
+from jconv._src.primitives.quantized import QuantizedCall, by_symmetry, kernel_calls
 from jconv._src.primitives.regions import Product
 
 
@@ -21,28 +24,38 @@ class PackedCall:
     lowering: Lowering
 
     @cached_property
-    def plan(self) -> Plan:
-        call = replace(self.layer.call, target=target_of(self.lowering))
-        return call.plan(call.problem(self.layer.op, *self.types[:2]))
+    def recipes(self) -> list[tuple[Any, Problem]]:
+        """One, or for integers one for each of their `kernel_calls`."""
+        (op, layer), types = self.layer, self.types[:2]
+        calls: Sequence[ConvCall] = [call := replace(layer, target=target_of(self.lowering))]
+        if isinstance(call, QuantizedCall):
+            calls = kernel_calls(call, *types)
+        problems = [one.problem(op, *types) for one in calls]
+        return [(call.plan(problem).recipe, problem) for problem in problems]
 
     @property
     def packed_bytes(self) -> int:
-        """0 if the plan does better without."""
-        return getattr(self.plan.recipe, "packed_bytes", 0)
+        """0 if a plan does better without."""
+        sizes = [getattr(recipe, "packed_bytes", 0) for recipe, _ in self.recipes]
+        return max(sizes) * all(sizes)
 
 
-def _packed_type(weight: Any, *, call: PackedCall) -> Any:
+def _packed_type(weight: Any, *_: Any, call: PackedCall) -> Any:
     return result_type(weight, (call.packed_bytes,), np.dtype(np.uint8))
 
 
-def _pack(_: Lowering, call: PackedCall, weight: Array) -> Array:
-    recipe: Any = call.plan.recipe
-    return recipe.pack(weight)
+def _pack(_: Lowering, call: PackedCall, *arrays: Array) -> Array:
+    branches = [partial(recipe.pack, call.packed_bytes) for recipe, _ in call.recipes]
+    if len(branches) == 1:
+        return branches[0](*arrays)
+    return by_symmetry(branches, call.types[1], arrays[1], *arrays)
 
 
 def _run(lowering: Lowering, call: PackedCall, *arrays: Array) -> Array:
-    op, layer = call.layer
-    return call.plan.recipe(layer.problem(op, *call.types[:2]), target_of(lowering), *arrays)
+    branches = [partial(recipe, problem, target_of(lowering)) for recipe, problem in call.recipes]
+    if len(branches) == 1:
+        return branches[0](*arrays)
+    return by_symmetry(branches, call.types[1], arrays[3], *arrays)
 
 
 PACK = define_lowered(PREFIX + "pack", _packed_type, _pack)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,18 +27,27 @@ def quantized(call: QuantizedCall, *arrays: Array) -> Array:
     return _primitive.bind(*compat.vary_alike(arrays), call=call)
 
 
+def kernel_calls(call: QuantizedCall, x: Any, w: Any) -> list[QuantizedCall]:
+    """The one for any weight, and then any that is quicker for a symmetric one."""
+    recipe = call.plan(call.problem(call.forward_op, x, w)).recipe
+    general = replace(call, epilogue=replace(call.epilogue, is_symmetric=False))
+    return [general, *[call] * getattr(recipe, "needs_symmetric_weights", False)]
+
+
+def by_symmetry(
+    branches: Sequence[Callable[..., Array]], w: Any, w_zero: Array, *arrays: Array
+) -> Array:
+    """Of a function for each of the `kernel_calls`, run the one that suits this weight."""
+    is_symmetric = jnp.all(w_zero == 128 * (w.dtype == np.uint8))
+    return lax.switch(is_symmetric.astype(np.int32), branches, *arrays)
+
+
 def _lower(lowering: Lowering, call: QuantizedCall, *arrays: Array) -> Array:
     call, (x, w, _, w_zero, *_) = replace(call, target=target_of(lowering)), arrays
-    plan = call.plan(call.problem(call.forward_op, x, w))
-    if plan.backend != "native":
+    if call.plan(call.problem(call.forward_op, x, w)).backend != "native":
         return call.definition(*arrays)
-    general = partial(
-        run, call.forward_op, replace(call, epilogue=replace(call.epilogue, is_symmetric=False))
-    )
-    if not getattr(plan.recipe, "needs_symmetric_weights", False):
-        return general(*arrays)
-    is_symmetric = jnp.all(w_zero == 128 * (w.dtype == np.uint8))
-    return lax.cond(is_symmetric, partial(run, call.forward_op, call), general, *arrays)
+    branches = [partial(run, call.forward_op, one) for one in kernel_calls(call, x, w)]
+    return by_symmetry(branches, w, w_zero, *arrays)
 
 
 def _batch(arrays: Sequence[Array], axes: MappedAxes, *, call: QuantizedCall) -> tuple[Array, int]:

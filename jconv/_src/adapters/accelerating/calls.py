@@ -65,7 +65,8 @@ class _Jit:
 
         def looking(*args: Any, **kwargs: Any) -> Any:
             result = preparing(*args, **kwargs)
-            self.call = preparing if preparing.has_weights else self.plain
+            if traces.is_top_level():
+                self.call = preparing if preparing.has_weights else self.plain
             return result
 
         traced.__name__ = name

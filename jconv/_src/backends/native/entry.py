@@ -7,11 +7,16 @@ from math import inf
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jconv._src.backends.native.codegen.spelling import spelled
 from jconv._src.backends.native.codegen.vectors import Simd
-from jconv._src.backends.native.integer_operands import channels_per_lane, integer_operands
+from jconv._src.backends.native.integer_operands import (
+    channels_per_lane,
+    integer_operands,
+    lanes_of_weight,
+)
 from jconv._src.backends.native.limits import why_not_native
 from jconv._src.backends.native.pipeline.forward import ForwardSchedule
 from jconv._src.backends.native.pipeline.gradient import GradientSchedule
@@ -22,7 +27,7 @@ from jconv._src.backends.native.steps.view import View
 from jconv._src.backends.splitting import in_shorter_parts, with_one_axis_fewer
 from jconv._src.core import rates
 from jconv._src.core.formula import Formula
-from jconv._src.core.geometry import Ints
+from jconv._src.core.geometry import Ints, with_item
 from jconv._src.core.plan import Plan, Zeros
 from jconv._src.core.problem import Problem
 from jconv._src.core.target import Cpu, Target
@@ -58,9 +63,11 @@ class Native:
         """If not 0, the program takes what `pack` makes, in the place of the weight."""
         return self._final[0].prepared_bytes
 
-    def pack(self, weight: Array) -> Array:
+    def pack(self, size: int, weight: Array, *zero_point: Array) -> Array:
+        """Into the start of an array of this size."""
+        weight = lanes_of_weight(self.schedule.view, weight, *zero_point) if zero_point else weight
         packed = jax.ShapeDtypeStruct((self.packed_bytes,), "uint8")
-        return self._final[0].packing_program()(packed, weight)
+        return jnp.pad(self._final[0].packing_program()(packed, weight), (0, size - packed.size))
 
     @property
     def needs_symmetric_weights(self) -> bool:
@@ -94,15 +101,32 @@ def native_plan(
         return in_shorter_parts(p, MAX_TAPS, plan_of)
     assert isinstance(target.native, Cpu)
     pack = channels_per_lane(p, target.native) if packs and p.is_integer else 1
-    # Layers that differ only in what is fused into them share one search.
-    searched = p if p.is_integer or p.op == "weight_grad" else replace(p, epilogue=_A_BIAS)
+    # Layers that differ only in what is fused into them share one search. So do those that differ
+    # in when their weights are packed, which must change no bit.
+    epilogue = p.epilogue if p.is_integer or p.op == "weight_grad" else _A_BIAS
+    searched = replace(p, epilogue=epilogue, is_steady=False)
     wholes = _wholes(searched, target.native, forms, pack)
     if wholes and wholes[0].kernel_cycles / rates.USUAL_WORKERS >= target.cost_to_beat:
         return "its products alone cost more than another plan"
     schedule = _cheapest(searched, target.native, forms, pack)
     if schedule is None:
         return "it has no form for this layer that fits its scratch"
-    return Plan(name, "native", Native(schedule, p), cost=schedule.time(rates.USUAL_WORKERS))
+    cost = schedule.time(rates.USUAL_WORKERS)
+    return Plan(
+        name,
+        "native",
+        Native(_with_steady_weights(schedule) if p.is_steady else schedule, p),
+        cost=cost,
+    )
+
+
+@lru_cache(256)
+def _with_steady_weights(schedule: ProductSchedule) -> ProductSchedule:
+    """Other tiles may suit them, with the same shares of the summed channels."""
+    view = replace(schedule.view, problem=replace(schedule.view.problem, is_steady=True))
+    form = replace(schedule.form, view=view)
+    whole = type(schedule)(form, with_item(form.largest_tile, SUMMED, schedule.tile[SUMMED]))
+    return whole.refined(rates.USUAL_WORKERS, range(SUMMED))
 
 
 @lru_cache(256)

@@ -23,7 +23,8 @@ def integer_operands(
 ) -> tuple[Array, ...]:
     """The data's zero point comes as it is stored and as uint8. The weight's is used up here."""
     zero_points = jnp.stack([x_zero, x_zero + 128 * (x.dtype == np.int8)])
-    return _in_whole_lanes(view, x), _lanes_of_weight(view, w, w_zero), zero_points, w_zero, *rest
+    lanes = w if view.problem.is_steady else lanes_of_weight(view, w, w_zero)
+    return _in_whole_lanes(view, x), lanes, zero_points, w_zero, *rest
 
 
 def _padded(array: Array, axis: int, length: int) -> Array:
@@ -38,7 +39,7 @@ def _in_whole_lanes(view: View, x: Array) -> Array:
     return lax.collapse(groups, axis, axis + 2)
 
 
-def _lanes_of_weight(view: View, w: Array, zero: Array) -> Array:
+def lanes_of_weight(view: View, w: Array, zero: Array) -> Array:
     order, bits = view.problem.weight_order.replace("O", "GO"), 8 if view.pack == 4 else 16
     axes = {letter: span[0] for letter, span in axes_of(order, w.ndim + 1).items()}
     w = split_axis(w, axes["G"], view.groups).astype(np.int32)

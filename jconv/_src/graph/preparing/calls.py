@@ -1,6 +1,6 @@
 """Call a jitted function, with packed weights if its arguments have been seen before."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from jconv._src.compat import ARRAY, traces
 from jconv._src.compat.arrays import owns_its_memory
 from jconv._src.compat.private import COMPILER
 from jconv._src.graph.preparing.shelf import Shelf
-from jconv._src.graph.preparing.split import Split
+from jconv._src.graph.preparing.split import Split, split, weights_of
 
 # New weights are packed at first sight, until so many in a row have served only one call.
 TRUSTED_WEIGHTS = 2
@@ -24,10 +24,17 @@ class _Signature:
     """All calls for which jit has one trace."""
 
     def __init__(self) -> None:
+        self.weights: list[int] | None = None  # The places of those that still await a split.
         self.split: Split | None = None
-        self.is_traced = False
         self._shelves: dict[tuple[int, ...], Shelf] = {}
         self._trust = TRUSTED_WEIGHTS
+
+    def learn(self, trace: Callable[[], Any], leaves: Sequence[Any]) -> None:
+        if self.weights is None:
+            self.weights = weights_of(trace().jaxpr)
+        if (weights := self.weights) and owns_its_memory(leaves[weights[0]]):
+            self.split = split(trace(), [n for n in weights if owns_its_memory(leaves[n])])
+            self.weights = []
 
     def packed(self, split: Split, leaves: Sequence[Any]) -> Sequence[Array]:
         """Empty if the call is to pack for itself."""
@@ -46,8 +53,8 @@ class _Signature:
                 return ()
             self._trust -= 1
         if not shelf.is_settled:
-            if all(map(owns_its_memory, sources)) and split.programs:
-                shelf.fill(split.programs[0](*sources))
+            if all(map(owns_its_memory, sources)):
+                shelf.fill(split.pack(*sources))
             shelf.is_settled = True
         return shelf.packed
 
@@ -66,15 +73,12 @@ class PreparingJit:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves = jax.tree_util.tree_leaves((args[self._statics :], kwargs))
-        if any(map(is_worth_packing, leaves)) and _runs_now_on_a_cpu():
+        if (self.has_weights or any(map(is_worth_packing, leaves))) and _runs_now_on_a_cpu():
             signature = self._signature_of(*args, **kwargs)
-            if not signature.is_traced:
-                signature.split = Split.of(self._jitted.trace(*args, **kwargs))
-                signature.is_traced = True
-            if split := signature.split:
-                self.has_weights = True
-                if packed := signature.packed(split, leaves):
-                    return split.results.unflatten(split.programs[1](*packed, *leaves))
+            signature.learn(lambda: self._jitted.trace(*args, **kwargs), leaves)
+            self.has_weights |= bool(signature.weights or signature.split)
+            if (split := signature.split) and (packed := signature.packed(split, leaves)):
+                return split.results.unflatten(split.run(*packed, *leaves))
         return self._jitted(*args, **kwargs)
 
 

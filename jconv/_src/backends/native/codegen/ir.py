@@ -214,6 +214,11 @@ class Pointer:
         read, second_level, data = (self.f.literal(Type("i32"), n) for n in (0, 2, 1))
         self.f.call(VOID, "llvm.prefetch.p0", self.address, read, second_level, data)
 
+    def claim(self) -> None:
+        """Fetch its line for a store, which would otherwise wait for other cores to give it up."""
+        write, first_level, data = (self.f.literal(Type("i32"), n) for n in (1, 3, 1))
+        self.f.call(VOID, "llvm.prefetch.p0", self.address, write, first_level, data)
+
 
 class Variable:
     """A value that loops and branches may change. LLVM keeps it in a register."""

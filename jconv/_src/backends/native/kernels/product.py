@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jconv._src.backends.native.codegen.integers import IntegerVectors, vectors_for
-from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, Variable
+from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, Variable, itemsize
 from jconv._src.backends.native.codegen.long_sums import LongSums, SumBlocks
 from jconv._src.backends.native.codegen.routine import Body, Routine, Static, Table
 from jconv._src.backends.native.codegen.vectors import LINE_BYTES, Simd, Vectors
@@ -42,6 +42,11 @@ class Block:
         return min(blocks, key=lambda b: ceil_div(vectors, b.vectors) * b.step_cycles / b.rows)
 
     @property
+    def spare_rows(self) -> int:
+        """What a short block lacks. With two rows fewer, a low one would wait for its sums."""
+        return 1 if self.rows < MAX_ROWS else 2
+
+    @property
     def step_cycles(self) -> float:
         loads = self.rows + self.vectors + 1
         return max(
@@ -51,7 +56,8 @@ class Block:
         )
 
     def cycles(self, rows: int, depth: float) -> float:
-        blocks = max(round_up(rows, 2), self.rows - 2) / self.rows
+        least = ceil_div(rows, self.rows) * (self.rows - self.spare_rows)
+        blocks = max(round_up(rows, self.spare_rows), least) / self.rows
         per_block = rates.BLOCK_CYCLES + self.rows * self.vectors + depth * self.step_cycles
         return rates.KERNEL_CYCLES + blocks * per_block
 
@@ -85,9 +91,10 @@ class Product(Routine):
         scalars, vectors = scalars.to(self.simd.dtype), vectors.to(self.simd.dtype)
         sums = sums.to(self.finish.dtype)
         tall, width = self.block.rows, self.block.vectors * v.lanes
-        # Blocks of two heights add up to any even number of rows.
-        even = round_up(rows.length, 2)
-        in_tall_blocks = even - (round_up(even, tall) - even) // 2 * (tall - 2)
+        # Blocks of two heights add up to all but the smallest numbers of rows.
+        spare, short = self.block.spare_rows, tall - self.block.spare_rows
+        even = round_up(rows.length, spare)
+        in_tall_blocks = even - (round_up(even, tall) - even) // spare * short
 
         def block(column: Value, first: Value, height: int, start: np.ndarray) -> None:
             def row(r: Operand) -> list[Value]:
@@ -101,6 +108,9 @@ class Product(Routine):
                     count = columns - at if n == self.block.vectors - 1 else None
                 return Cell(sums + row(r)[1] + at, channel + at, count)
 
+            for r in range(height):
+                for at in range(0, width, LINE_BYTES // itemsize(sums.dtype)):
+                    (sums + row(r)[1] + column + at).claim()
             starts = [scalars + row(r)[0] for r in range(height)]
             totals = self._multiply(v, starts, vectors + column, depth, start)
             finisher.write_block(totals, ending, column + width - v.lanes < columns, cell_at)
@@ -109,8 +119,8 @@ class Product(Routine):
             start = self._start(v, vectors + column, depth)
             for first in f.loop(0, in_tall_blocks, tall):
                 block(column, first, tall, start)
-            for first in f.loop(f.maximum(in_tall_blocks, 0), rows.length, tall - 2):
-                block(column, first, tall - 2, start)
+            for first in f.loop(f.maximum(in_tall_blocks, 0), rows.length, short):
+                block(column, first, short, start)
 
     def _start(self, v: Vectors, vectors: Pointer, depth: Table) -> np.ndarray:
         """Bytes are multiplied as they are, so their sums start without the zero point's share."""

@@ -189,6 +189,16 @@ class ForwardSchedule(ProductSchedule):
         ]
 
     @property
+    def overhead(self) -> float:
+        """Workers that share out the positions read and overwrite what they wrote themselves."""
+        p = self.view.problem
+        if prod(self.grid[:BATCH]) == 1 or not (p.geometry.channels_last or p.batch > 1):
+            return super().overhead
+        data = (prod(p.shapes[0]) + prod(p.shapes[2])) * self.simd.itemsize
+        cached = min(data, rates.USUAL_WORKERS * self.cpu.cache_bytes)
+        return super().overhead + cached / rates.CROSSING_BYTES_PER_CYCLE
+
+    @property
     def cached_bytes(self) -> int:
         weights = min(self.panel_bytes, self.form.cpu.cache_bytes // 4)  # More are only streamed.
         data = (self.staging.bytes + self.output.bytes) * (2 if self.prefetched_lines else 1)

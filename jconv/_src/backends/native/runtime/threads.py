@@ -40,9 +40,9 @@ class Job(IntEnum):
     TAKEN = DONE + LINE_WORDS  # One counter for each run of each stage.
 
 
-def _add(job: Pointer, field: Operand, amount: int = 1) -> Value:
+def _add(job: Pointer, field: Operand, amount: Operand = 1) -> Value:
     """Returns the value before."""
-    return job.f.value(WORD, f"atomicrmw add {(job + field).address}, i64 {amount} acq_rel")
+    return job.f.value(WORD, f"atomicrmw add {(job + field).address}, {job.f.word(amount)} acq_rel")
 
 
 def wait_for(job: Pointer, tasks: Operand) -> None:
@@ -83,15 +83,18 @@ def _finish_run(
     job: Pointer, taken: Value, tasks: tuple[Value, Value], stage: Value, seat: Value, after: Value
 ) -> None:
     f, (first, end) = job.f, tasks
-    task = f.variable(first + _add(job, taken))
+    task, done = f.variable(first + _add(job, taken)), f.variable(0)
     with f.repeat_while(lambda: task.get() < end):
         wait_for(job, after)
         words, buffers = job.follow(Job.WORDS), job + Job.BUFFERS
         routine = words + words[Header.ROUTINES + stage]
         private = buffers[SCRATCH] + words[Header.SHARED_BYTES] + seat * words[Header.PRIVATE_BYTES]
         f.invoke(f.invoke(FIND, routine[0]), routine, buffers, private, task.get())
-        _add(job, Job.DONE)
+        done.set(done.get() + 1)
         task.set(first + _add(job, taken))
+    # Only once, since the counter's line takes up to 0.2 microseconds to change cores.
+    with f.when(done.get() > 0):
+        _add(job, Job.DONE, done.get())
 
 
 def help_function() -> Function:
