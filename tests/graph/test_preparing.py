@@ -16,6 +16,7 @@ from harness import cpu_with, needs_native
 from jax import lax
 
 import jconv
+from jconv._src.backends.native import digests
 from jconv._src.compat.arrays import owns_its_memory
 from jconv._src.core import rates
 from jconv._src.graph.preparing import shelf
@@ -148,9 +149,30 @@ def test_an_owner_writes_to_one_value(rng, x, share):
     served, params = jconv.accelerate(model), weights(rng)
     owner = aligned(np.asarray(params["kernels"][1]))
     params["kernels"][1] = share(owner)
-    for _ in range(3):
+    for step in range(7):
         assert_close(served(params, x), plain(params, x))
-        owner[17, 5, 1, 2] += 1
+        owner[17, 5, 1, 2] += step % 3 > 0
+
+
+def test_shared_memory_is_packed_anew_until_it_keeps_changing(rng, x, packings):
+    served, params = jconv.accelerate(model), weights(rng)
+    owner = aligned(np.asarray(params["kernels"][1]))
+    params["kernels"][1] = jnp.from_dlpack(owner)
+    for factor, count in [(1, 1), (1, 1), (-1, 2), (1, 2), (-1, 3), (-1, 4), (-1, 4), (-1, 4)]:
+        owner *= factor
+        assert_close(served(params, x), plain(params, x))
+        assert len(packings) == count
+
+
+@pytest.mark.parametrize("size", [1, 255, 256, 1001, 3 * digests.TASK_BYTES + 77])
+def test_a_digest_sees_every_byte(rng, size):
+    values = rng.integers(0, 256, size, np.uint8)
+    seen = {digests.digest_of(values), digests.digest_of(values)}
+    places = {0, size - 1, *rng.integers(0, size, 40).tolist()}
+    for place in places:
+        values[place] ^= 1 << int(rng.integers(8))
+        seen.add(digests.digest_of(values))
+    assert len(seen) == 1 + len(places)
 
 
 def test_what_programs_make_is_their_own():

@@ -48,7 +48,7 @@ def read_parameter(
     name: str, value: Any, dtype: Any, shape: tuple[int, ...], axis: int | None
 ) -> Array:
     """A scalar, or a vector with one entry per channel of `axis`."""
-    array = jnp.array(value, dtype)  # Shared memory would keep a weight from being packed.
+    array = jnp.array(value, dtype)  # A weight in shared memory would be hashed on each call.
     if array.size == 1:
         return array.reshape(())
     if axis is None:

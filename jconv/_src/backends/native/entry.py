@@ -34,6 +34,7 @@ from jconv._src.core.target import Cpu, Target
 
 Forms = Callable[[View, Simd, Cpu], Iterable[Form]]
 MAX_TAPS = 1 << 13  # A program holds tables of them, which take time to make.
+MAX_LONE_STRIDE = 16  # A program lists each phase.
 _A_BIAS = Formula.of(bias_axis=1)
 
 
@@ -94,6 +95,7 @@ def native_plan(
         return reason
     if p.is_empty:
         return Plan(name, "xla", Zeros(), cost=0)
+    p = _without_idle_taps(p)
     plan_of = partial(native_plan, name, target=replace(target, cost_to_beat=inf), forms=forms)
     if p.geometry.rank > 3:
         return with_one_axis_fewer(p, plan_of)
@@ -118,6 +120,18 @@ def native_plan(
         Native(_with_steady_weights(schedule) if p.is_steady else schedule, p),
         cost=cost,
     )
+
+
+def _without_idle_taps(p: Problem) -> Problem:
+    """A lone window may have any stride. With its own length, each cell sums only one tap."""
+    g = p.geometry
+    if p.op != "data_grad":
+        return p
+    axes = zip(g.grid, g.stride, g.kernel, g.dilation, strict=True)
+    stride = tuple(
+        n if count == gap == 1 and n <= MAX_LONE_STRIDE else s for count, s, n, gap in axes
+    )
+    return replace(p, geometry=replace(g, stride=stride))
 
 
 @lru_cache(256)

@@ -10,7 +10,6 @@ from jax import Array
 from jconv._src import options
 from jconv._src.arguments.entry import is_worth_packing
 from jconv._src.compat import ARRAY, traces
-from jconv._src.compat.arrays import owns_its_memory
 from jconv._src.compat.private import COMPILER
 from jconv._src.graph.preparing.shelf import Shelf
 from jconv._src.graph.preparing.split import Split, split, weights_of
@@ -32,8 +31,8 @@ class _Signature:
     def learn(self, trace: Callable[[], Any], leaves: Sequence[Any]) -> None:
         if self.weights is None:
             self.weights = weights_of(trace().jaxpr)
-        if (weights := self.weights) and owns_its_memory(leaves[weights[0]]):
-            self.split = split(trace(), [n for n in weights if owns_its_memory(leaves[n])])
+        if (weights := self.weights) and type(leaves[weights[0]]) is ARRAY:
+            self.split = split(trace(), [n for n in weights if type(leaves[n]) is ARRAY])
             self.weights = []
 
     def packed(self, split: Split, leaves: Sequence[Any]) -> Sequence[Array]:
@@ -45,17 +44,19 @@ class _Signature:
         if any(map(ARRAY.is_deleted, sources)):
             shelves.pop(key, None)
             return ()
-        if shelf := shelves.get(key):
+        shelf = shelves.get(key)
+        if shelf and shelf.is_current(sources):
             self._trust = TRUSTED_WEIGHTS
-        else:
-            shelf = shelves[key] = Shelf(sources, lambda _: shelves.pop(key, None))
-            if not self._trust:
-                return ()
+            if not shelf.is_settled:
+                shelf.fill(sources, split.pack)
+            return shelf.packed
+        was_written = shelf is not None
+        shelf = Shelf(sources, lambda _: shelves.pop(key, None))
+        if self._trust > 0:
             self._trust -= 1
-        if not shelf.is_settled:
-            if all(map(owns_its_memory, sources)):
-                shelf.fill(split.pack(*sources))
-            shelf.is_settled = True
+            shelf.fill(sources, split.pack)
+        shelf.is_settled |= was_written  # Memory that is written again and again is left alone.
+        shelves[key] = shelf
         return shelf.packed
 
 

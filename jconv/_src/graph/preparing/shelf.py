@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from jconv._src.backends.native.digests import digest_of
+from jconv._src.compat.arrays import owns_its_memory
 from jconv._src.core import rates
 
 _lock = threading.RLock()
@@ -22,11 +24,20 @@ class Shelf:
         """`forget` is called when one of them goes, before another can have its identity."""
         self._references = [weakref.ref(source, forget) for source in sources]
         self._sizes = {id(source): source.nbytes for source in sources}
+        self._shared: tuple[list[int], bytes] = [], b""
         self.packed: Sequence[Array] = ()
         self.is_settled = False  # Whether it has all that it will get.
 
-    def fill(self, packed: Sequence[Array]) -> None:
+    def is_current(self, sources: Sequence[Array]) -> bool:
+        """Whether those that may share their memory still hold what was packed."""
+        places, digest = self._shared
+        return digest_of(*(sources[place] for place in places)) == digest
+
+    def fill(self, sources: Sequence[Array], pack: Callable[..., list[Array]]) -> None:
         """It shares equal copies with other shelves, and stays empty if the rest is over budget."""
+        places = [place for place, source in enumerate(sources) if not owns_its_memory(source)]
+        digest = digest_of(*(sources[place] for place in places))
+        packed = jax.block_until_ready(pack(*sources))
         with _lock:
             others = list(_filled)
             related = [other for other in others if not self._sizes.keys().isdisjoint(other._sizes)]
@@ -35,8 +46,9 @@ class Shelf:
             held = {id(a): a.nbytes for a in (*kept, *(a for o in others for a in o.packed))}
             weights = {key: n for shelf in (self, *others) for key, n in shelf._sizes.items()}
             if sum(held.values()) <= rates.packing_budget(sum(weights.values())):
-                self.packed = kept
+                self._shared, self.packed = (places, digest), kept
                 _filled.add(self)
+            self.is_settled = True
 
 
 def _are_equal(first: Array, second: Array) -> bool:
