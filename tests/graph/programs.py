@@ -115,6 +115,18 @@ class Program:
             y = jax.image.resize(x, shape, method, antialias=bool(rng.integers(2)))
         return self.finished(y)
 
+    def rearranged(self, x):
+        axis, space = int(self.rng.integers(x.ndim)), self.spatial(x, [1] * (x.ndim - 2), 0)
+        order = self.rng.permutation(x.ndim).tolist()
+        ways = [
+            lambda: jnp.concatenate([x, self.layer(x, keeps_shape=True)], axis),
+            lambda: sum(jnp.split(jnp.concatenate([x, 2 * x], axis), 2, axis)),
+            lambda: jnp.pad(x, [(n, 2 * n) for n in space], constant_values=0.5),
+            lambda: lax.slice_in_dim(x, 0, None, 2, axis),
+            lambda: jnp.tanh(x.transpose(order)).transpose(np.argsort(order).tolist()),
+        ]
+        return self.layer(pick(self.rng, ways)())
+
     def activation(self, x):
         return pick(self.rng, ACTIVATIONS)(x)
 
@@ -228,6 +240,8 @@ class Program:
             self.nested,
             self.resize,
             self.resize,
+            self.rearranged,
+            self.rearranged,
         ]
         for _ in range(self.rng.integers(1, 5)):
             source = values[-1] if self.rng.random() < 0.8 else pick(self.rng, values)

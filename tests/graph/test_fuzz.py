@@ -12,7 +12,7 @@ from programs import random_program
 import jconv
 from jconv._src.backends.xla import costs
 from jconv._src.core import rates
-from jconv._src.graph import elementwise
+from jconv._src.graph import elementwise, layouts
 
 SEEDS = range(*map(int, os.environ.get("JCONV_FUZZ", "0:36").split(":")))
 
@@ -64,10 +64,11 @@ def error(actual, expected):
 @needs_native
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_program(seed, monkeypatch):
-    if seed % 5 > 1:  # Most of these arrays are too small for maps, dense layers or packing to pay.
+    if seed % 5 > 1:  # Most of these arrays are too small for the passes to pay.
         monkeypatch.setattr(elementwise, "MIN_CELLS", 2)
         monkeypatch.setattr(rates, "XLA_LIBRARY_PRODUCTS", 1)
         monkeypatch.setattr(rates, "LEAST_PACKED_BYTES", 0)
+        monkeypatch.setattr(layouts, "is_cheaper", lambda *_: True)
         monkeypatch.setattr(costs, "map_cycles", lambda problem: np.inf)
     transform = TRANSFORMS[seed % len(TRANSFORMS)]
     function, arrays = random_program(seed, is_differentiated=seed % 2)

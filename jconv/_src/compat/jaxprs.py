@@ -147,6 +147,10 @@ def with_new_results(equation: Equation) -> Equation:
     return equation.replace(outvars=[COMPILER.Var(var.aval) for var in equation.outvars])
 
 
+def with_shape(variable: Atom, shape: tuple[int, ...]) -> Atom:
+    return COMPILER.Var(variable.aval.update(shape=shape))
+
+
 def trace_at(function: Callable[..., Any], inputs: Sequence[Atom], place: Equation) -> Jaxpr:
     """What a function does, as if it had been called in the place of an equation."""
     types = [atom.aval for atom in inputs]

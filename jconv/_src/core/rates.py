@@ -60,6 +60,7 @@ XLA_SUM_CYCLES = XLA_FUNCTION_CYCLES = 1  # What each costs it for a cell, beyon
 XLA_LONE_MAXIMUM_CYCLES = 8  # For a cell, once its library cannot run a whole softmax.
 XLA_LIBRARY_CYCLES, XLA_LIBRARY_PRODUCTS = 100_000, 1 << 19  # To start a large matrix product.
 XLA_TRANSPOSE_CYCLES, XLA_PACKING_CYCLES = 1, 0.8  # For each cell.
+LAYOUT_CYCLES = 2  # The same, as a rule, for an image's channels.
 XLA_SMALL_PRODUCTS = 1 << 15  # With more, its plain loops are slower than its library.
 
 # XLA's formulations against each other, counted in the products of a large matrix product.

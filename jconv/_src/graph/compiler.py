@@ -19,6 +19,7 @@ from jconv._src.graph.dense import take_dense
 from jconv._src.graph.fold import fold
 from jconv._src.graph.graph import Graph
 from jconv._src.graph.joins import take_joins
+from jconv._src.graph.layouts import with_channels_last
 from jconv._src.graph.maps import take_maps
 from jconv._src.graph.means import take_means
 from jconv._src.graph.memory import with_huge_pages
@@ -163,6 +164,7 @@ class Compilation:
         if len(self.lowerings) == 1:
             (lowering,), wanted = self.lowerings, self._accelerated
             passes += [
+                partial(with_channels_last, wanted=wanted, lowering=lowering),
                 partial(take_dense, wanted=wanted, lowering=lowering),
                 partial(partition, lowering=lowering, is_loop=place.is_loop_body),
                 partial(split_packing, lowering=lowering, arguments=place.steady_arguments),
