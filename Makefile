@@ -58,7 +58,7 @@ bench: $(VENV)/.peers $(VENV)/.openvino
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # make notebooks ARGS=--inplace also saves their outputs.
-notebooks: $(VENV)/.notebooks
+notebooks: $(VENV)/.notebooks $(VENV)/.openvino
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute $(ARGS) notebooks/*.ipynb
 
 # Its dependencies are only NumPy and a telemetry client.

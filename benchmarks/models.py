@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jconv
@@ -22,7 +23,7 @@ def measure_network(row: Network, mode: str, libraries: list[str]) -> report.Res
     (ours, theirs), plain = network_ops.inputs(row, training), network_ops.in_jax(row, training)
     functions: dict[str, Any] = {"jconv": jconv.accelerate(plain), "lax": jax.jit(plain)}
     runs: Runs = {
-        (name, "last"): partial(_wait_for, function, jax.device_put(ours))
+        (name, "last"): partial(_wait_for, function, jax.tree.map(jnp.array, ours))
         for name, function in functions.items()
         if name in libraries
     }

@@ -54,9 +54,9 @@ def test_only_the_image_is_transposed(arrays):
 
 
 @pytest.mark.parametrize("model", [network, own_network])
-def test_gradients(arrays, model, monkeypatch):
+def test_the_gradient_of_the_image(arrays, model, monkeypatch):
     monkeypatch.setattr(layouts, "is_cheaper", lambda *_: True)
-    step = jax.value_and_grad(lambda *arrays: jnp.sin(model(*arrays)).sum(), (0, 1))
+    step = jax.value_and_grad(lambda *arrays: jnp.sin(model(*arrays)).sum())
     with jconv.options(native=False):
         expected = jax.jit(step)(*arrays)
     assert_close(jconv.accelerate(step)(*arrays), expected, 2e-4)

@@ -264,6 +264,20 @@ def test_packing_beforehand_changes_no_bit(seed, packings):
     assert len(packings) == 1
 
 
+@pytest.mark.parametrize("way", ["argument", "constraint"])
+def test_several_devices_pack_for_themselves(rng, x, way, packings):
+    mesh = jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Auto,))
+    params, x = weights(rng), jnp.concatenate([x, -x])
+    sharding, expected = jax.NamedSharding(mesh, jax.P("batch")), plain(params, x)
+    if way == "argument":
+        result = jconv.accelerate(model)(params, jax.device_put(x, sharding))
+    else:
+        constrained = partial(lax.with_sharding_constraint, shardings=sharding)
+        result = jconv.accelerate(lambda params, x: model(params, constrained(x)))(params, x)
+    assert_close(result, expected)
+    assert not packings and not result["y"].is_fully_replicated
+
+
 def test_debugging_sees_the_plain_program(rng, x, packings):
     served, params = jconv.accelerate(model), weights(rng)
     with jax.disable_jit():

@@ -57,6 +57,18 @@ def all_equations(jaxpr: Jaxpr) -> Iterator[Equation]:
             yield from all_equations(inner)
 
 
+def names_a_mesh(jaxpr: Jaxpr) -> bool:
+    """Whether the program may run on several devices."""
+    values = [getattr(atom.aval, "sharding", None) for atom in opened(jaxpr).invars]
+    for equation in all_equations(jaxpr):
+        for value in equation.params.values():
+            values += value if isinstance(value, tuple) else [value]
+    meshes = (v.mesh if isinstance(v, jax.sharding.NamedSharding) else v for v in values)
+    kinds = jax.sharding.Mesh | jax.sharding.AbstractMesh
+    every = [jax.sharding.get_abstract_mesh(), *meshes]
+    return any(isinstance(mesh, kinds) and not mesh.empty for mesh in every)
+
+
 def evaluate(
     equations: Sequence[Equation], known: dict[Atom, Any], results: Sequence[Atom]
 ) -> list[Any]:

@@ -164,7 +164,7 @@ class Compilation:
         if len(self.lowerings) == 1:
             (lowering,), wanted = self.lowerings, self._accelerated
             passes += [
-                partial(with_channels_last, wanted=wanted, lowering=lowering),
+                partial(with_channels_last, notes=[wanted, self.left], lowering=lowering),
                 partial(take_dense, wanted=wanted, lowering=lowering),
                 partial(partition, lowering=lowering, is_loop=place.is_loop_body),
                 partial(split_packing, lowering=lowering, arguments=place.steady_arguments),

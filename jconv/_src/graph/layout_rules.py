@@ -12,11 +12,12 @@ from jconv._src.graph.nodes import operand_types, product_of
 from jconv._src.graph.terms import keeps_order, spelling
 from jconv._src.primitives.pooling import PoolCall
 from jconv._src.primitives.sampling import ResampleCall
-from jconv._src.primitives.sums import RepeatCall
 
 RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
 _ELEMENTWISE = ("convert_element_type", "copy", "pow", "integer_pow", "stop_gradient")
+_WINDOW = ["window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation"]
 _PER_AXIS = {"pad": ["padding_config"], "slice": ["start_indices", "limit_indices", "strides"]}
+_PER_AXIS |= {f"reduce_window_{kind}": _WINDOW for kind in ("sum", "max", "min")}
 _ON_ONE_AXIS = {"concatenate": "dimension", "split": "axis"}
 
 
@@ -51,8 +52,6 @@ def of_a_layer(node: Equation) -> Moved | None:
         geometry=replace(call.geometry, channels_last=True),
         epilogue=replace(call.epilogue, operands=biases),
     )
-    if op == "weight_grad":
-        return Moved([1, 1], None, {"call": call})
     return Moved([1, *[None] * len(node.invars[1:])], 1, {"call": call})
 
 
@@ -96,8 +95,6 @@ def _of_a_reshape(node: Equation, shape: Ints, axis: int) -> Moved | None:
 
 
 def _moved_call(call: Any, axis: int) -> Any:
-    if isinstance(call, RepeatCall):
-        return replace(call, counts=moved(call.counts, axis))
     if isinstance(call, PoolCall):
         field, count = "pooling", len(call.pooling.spans)
     elif isinstance(call, ResampleCall):

@@ -1,8 +1,9 @@
 """Run a channels-first model with its channels last, if that repays the transposes at its ends."""
 
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from math import prod
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -16,7 +17,6 @@ from jconv._src.graph.graph import Graph
 from jconv._src.graph.layout_rules import RESHAPES, Moved, moved
 from jconv._src.graph.nodes import plan_of, product_of, target_at
 from jconv._src.graph.terms import placed_sizes
-from jconv._src.options import Options
 from jconv._src.planning.choice import cpu_for
 
 
@@ -36,8 +36,8 @@ def _move(source: int, target: int, array: Array) -> Array:
 class _Relayout:
     """Builds the new graph. A value is transposed only once something needs it in that form."""
 
-    def __init__(self, old: Graph, wanted: MutableMapping[Atom, Options]) -> None:
-        self.old, self.new, self.wanted = old, Graph(old.source), wanted
+    def __init__(self, old: Graph, notes: Sequence[dict[Atom, Any]]) -> None:
+        self.old, self.new, self.notes = old, Graph(old.source), notes
         self.axes: dict[Atom, int] = {}  # Of the values that are made with that one last.
         self.forms: dict[tuple[Atom, int | None], Atom] = {(a, None): a for a in old.inputs}
 
@@ -83,8 +83,9 @@ class _Relayout:
         if axis is not None:
             self.axes.update(dict.fromkeys(results, axis))
             results = [jaxprs.with_shape(atom, moved(atom.aval.shape, axis)) for atom in results]
-            if node.outvars[0] in self.wanted:
-                self.wanted[results[0]] = self.wanted[node.outvars[0]]
+            for notes in self.notes:
+                if node.outvars[0] in notes:
+                    notes[results[0]] = notes[node.outvars[0]]
         order = changes.get("permutation")
         is_in_order = order is not None and not _reorders(inputs[0].aval.shape, order)
         if axis is not None and (node.primitive.name in RESHAPES or is_in_order):
@@ -118,10 +119,10 @@ def is_cheaper(new: Graph, old: Graph, lowering: Lowering) -> bool:
     return may_gain and _cycles(new, lowering) < _cycles(old, lowering)
 
 
-def with_channels_last(
-    graph: Graph, wanted: MutableMapping[Atom, Options], lowering: Lowering
-) -> Graph:
-    """`wanted` has the results of the accelerated nodes, and gains those that stand for them."""
+def with_channels_last(graph: Graph, notes: Sequence[dict[Atom, Any]], lowering: Lowering) -> Graph:
+    """`notes` are on nodes, by their results. They are copied to the nodes that stand for those."""
+    if any(product and product.op == "weight_grad" for product in map(product_of, graph.nodes)):
+        return graph  # A training step gains a few percent, and takes 40% longer to compile.
     layers = [node for node in graph.nodes if layout_rules.of_a_layer(node)]
     if len(layers) < 2 or not target_at(layers[0], lowering).is_one_cpu:
         return graph
@@ -130,7 +131,7 @@ def with_channels_last(
         return graph
     if not all(cpu_for(target_at(n, lowering), n.params["call"].options) for n in layers):
         return graph
-    relayout = _Relayout(graph, wanted)
+    relayout = _Relayout(graph, notes)
     for node in graph.nodes:
         relayout.add(node)
     new = relayout.new.closed([relayout.form(atom, None, layers[-1]) for atom in graph.outputs])

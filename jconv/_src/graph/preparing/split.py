@@ -28,10 +28,10 @@ class Split(NamedTuple):
 def weights_of(jaxpr: Jaxpr) -> list[int]:
     """The places of the arguments that large weights follow from, the largest first.
 
-    None if the program trains them, which shows in a result of such a weight's shape.
+    There are none if the program trains them, which shows in a result of such a weight's shape.
     """
     arguments = jaxprs.opened(jaxpr).invars
-    if jaxpr.effects or not all(map(_is_on_one_device, arguments)):
+    if jaxpr.effects or jaxprs.names_a_mesh(jaxpr):
         return []
     graph = Graph.of(jaxpr).rewritten(Graph.add_flat)
     layers = [n for n in graph.nodes if n.primitive.name == CONVOLUTION or product_of(n)]
@@ -67,10 +67,6 @@ def split(traced: Any, steady: Sequence[int]) -> Split | None:
     graph.nodes = [node for node in graph.nodes if node.primitive is not PACK]
     run = program(graph.nodes_for(graph.outputs), [*packed, *arguments], graph.outputs)
     return Split(sources, pack, run, jax.tree.structure(traced.out_info))
-
-
-def _is_on_one_device(atom: Atom) -> bool:
-    return hasattr(atom.aval, "sharding") and atom.aval.sharding.mesh.empty
 
 
 def _is_large(atom: Atom) -> bool:
