@@ -136,7 +136,7 @@ SHARING = {
     "shard": lambda a: jax.device_put(a).addressable_shards[0].data,
     "put again": lambda a: jax.device_put(jnp.from_dlpack(a), jax.devices()[0]),
     "callback": lambda a: jax.make_array_from_callback(
-        a.shape, jax.sharding.SingleDeviceSharding(jax.devices()[0]), lambda _: a
+        a.shape, jnp.zeros(()).sharding, lambda _: a
     ),
     "identity": lambda a: [(same := jax.jit(lambda a: a))(a), same(jax.device_put(a))][1],
     "copy": lambda a: copy.copy(jax.device_put(a)),
@@ -173,6 +173,15 @@ def test_a_digest_sees_every_byte(rng, size):
         values[place] ^= 1 << int(rng.integers(8))
         seen.add(digests.digest_of(values))
     assert len(seen) == 1 + len(places)
+
+
+def test_a_borrower_updates_a_weight(rng, x, packings):
+    torch = pytest.importorskip("torch")
+    served, params = jconv.accelerate(model), weights(rng)
+    served(params, x)
+    torch.from_dlpack(params["kernels"][1]).mul_(0.5)
+    assert_close(served(params, x), plain(params, x))
+    assert len(packings) == 2
 
 
 def test_what_programs_make_is_their_own():

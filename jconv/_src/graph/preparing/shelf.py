@@ -1,5 +1,6 @@
 """Keep packed weights for as long as the arrays that they were made from."""
 
+import ctypes
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -24,19 +25,19 @@ class Shelf:
         """`forget` is called when one of them goes, before another can have its identity."""
         self._references = [weakref.ref(source, forget) for source in sources]
         self._sizes = {id(source): source.nbytes for source in sources}
-        self._shared: tuple[list[int], bytes] = [], b""
+        self._seen: tuple[list[int], bytes] = [], b""
         self.packed: Sequence[Array] = ()
         self.is_settled = False  # Whether it has all that it will get.
 
     def is_current(self, sources: Sequence[Array]) -> bool:
-        """Whether those that may share their memory still hold what was packed."""
-        places, digest = self._shared
-        return digest_of(*(sources[place] for place in places)) == digest
+        """Whether they still hold what was packed."""
+        shared, contents = self._seen
+        return not contents or _contents(sources, shared) == contents
 
     def fill(self, sources: Sequence[Array], pack: Callable[..., list[Array]]) -> None:
         """It shares equal copies with other shelves, and stays empty if the rest is over budget."""
-        places = [place for place, source in enumerate(sources) if not owns_its_memory(source)]
-        digest = digest_of(*(sources[place] for place in places))
+        shared = [place for place, source in enumerate(sources) if not owns_its_memory(source)]
+        contents = _contents(sources, shared)
         packed = jax.block_until_ready(pack(*sources))
         with _lock:
             others = list(_filled)
@@ -46,9 +47,22 @@ class Shelf:
             held = {id(a): a.nbytes for a in (*kept, *(a for o in others for a in o.packed))}
             weights = {key: n for shelf in (self, *others) for key, n in shelf._sizes.items()}
             if sum(held.values()) <= rates.packing_budget(sum(weights.values())):
-                self._shared, self.packed = (places, digest), kept
+                self._seen, self.packed = (shared, contents), kept
                 _filled.add(self)
             self.is_settled = True
+
+
+def _contents(sources: Sequence[Array], shared: Sequence[int]) -> bytes:
+    """A hash of those that may be views, and a sample of all.
+
+    JAX forbids writing to its own arrays, but DLPack lets another library's optimizer do it.
+    """
+    return digest_of(*(sources[place] for place in shared)) + b"".join(map(_sample, sources))
+
+
+def _sample(array: Array) -> bytes:
+    quarter = array.size // 4  # It has twice as many bytes or more, whatever its dtype.
+    return ctypes.string_at(array.unsafe_buffer_pointer() + quarter, min(quarter, 128))
 
 
 def _are_equal(first: Array, second: Array) -> bool:
