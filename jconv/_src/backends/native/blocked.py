@@ -114,10 +114,9 @@ class Blocked(Form):
         return Panels(self.panel(layouts.tile), layouts.panel_stride, layouts.target_panel_stride)
 
     def direct_product(self, layouts: Layouts) -> Product:
-        tile = layouts.tile
-        terms = (
-            prod(tile[BATCH:SUMMED]) if self.is_gradient else tile[SUMMED] * self.view.longest_phase
-        )
+        # By the longest pass, so that other lengths of a layer need no other kernel.
+        longest = self.largest_tile[SUMMED] * self.view.longest_phase
+        terms = prod(layouts.tile[BATCH:SUMMED]) if self.is_gradient else longest
         return Product(self.simd, self.block, layouts.finish, SumBlocks.of(terms, self.simd))
 
     def kernel(self, layouts: Layouts) -> Routine:
