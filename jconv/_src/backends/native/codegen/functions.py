@@ -48,7 +48,9 @@ def _series(x: Value, term: Callable[[int], float], low: float, high: float, ulp
 
 def _fitted(function: Callable[[float], float], x: Value, low: float, high: float) -> Value:
     """The polynomial that interpolates a smooth function, as closely as the type can tell."""
-    series = Chebyshev.interpolate(np.vectorize(function), 30, (low, high))
+    exact = np.vectorize(function)
+    series = Chebyshev.interpolate(exact, 25, (low, high))
+    series += Chebyshev.interpolate(lambda t: exact(t) - series(t), 25, (low, high))  # Rounding.
     kept = series.trim(_info(x).eps / 16)
     shift, scale = kept.mapparms()
     powers = Chebyshev(kept.coef).convert(kind=Polynomial)
@@ -116,9 +118,11 @@ def _tail(z: Value) -> Value:
     z = z.f.minimum(highest + 1, z)
     t, exponent = 2 / (z + 2), z * -z
     biased, rest = _exponential(exponent, False)
-    rest += 1
-    rest = z.apply("fma", z, exponent).apply("fma", -rest, rest)  # For what the square lost.
-    return t * _fitted(smooth, t, 2 / (2 + highest), 1) * rest * _power(biased)
+    # What the square and the quotient lost. The result changes by about as much as each.
+    lost = z.apply("fma", z, exponent) + t.apply("fma", z, t.apply("fma", 2, -2))
+    rest = lost.apply("fma", -1 - rest, rest)
+    factor = t * _fitted(smooth, t, 2 / (2 + highest), 1)
+    return factor.apply("fma", rest, factor) * _power(biased)
 
 
 def erfc(y: Value) -> Value:
