@@ -91,12 +91,13 @@ def _ends_in_one_value(graph: Graph, product: Atom) -> bool:
     return bool(taken) and len(values) == 1
 
 
-def _cycles_in_serving(graph: Graph, node: Equation, cpu: Cpu) -> float:
-    """XLA packs the weight, and finishes the result in a loop that other cores run.
+def _cycles_in_serving(graph: Graph, node: Equation, rows: int, cpu: Cpu) -> float:
+    """XLA packs the weight for several rows, and finishes the result in a loop on other cores.
 
     In a training step, which reads each weight twice, it hides that behind other products.
     """
-    (result,), packing = node.outvars, node.invars[1].aval.size * rates.XLA_PACKING_CYCLES
+    (result,) = node.outvars
+    packing = (rows > 1) * node.invars[1].aval.size * rates.XLA_PACKING_CYCLES
     cached = min(size_in_bytes(result), rates.USUAL_WORKERS * cpu.cache_bytes)
     return packing + _ends_in_one_value(graph, result) * 2 * cached / rates.CROSSING_BYTES_PER_CYCLE
 
@@ -115,7 +116,7 @@ def _replacement(
     sizes = rows, columns, first.atom.aval.size // rows
     xla = costs.matrix_cycles(*sizes, first.atom.aval.dtype, first.is_summed_first, cpu)
     if not jaxprs.is_literal(second.atom) and len(graph.users[second.atom]) == 1:
-        xla += _cycles_in_serving(graph, node, cpu)
+        xla += _cycles_in_serving(graph, node, rows, cpu)
     if _is_exchanged(graph, node, first):
         (index,), (first, second) = graph.users[result], (second, first)
         (result,) = graph.nodes[index].outvars
