@@ -102,7 +102,8 @@ class Program:
         )
         start, combine = pick(self.rng, [(-np.inf, lax.max), (0.0, lax.add), (np.inf, lax.min)])
         x = x + 0.1 * self.weight(*x.shape)  # Rounding must not decide a tie.
-        return lax.reduce_window(x, start, combine, kernel, stride, "SAME")
+        y = lax.reduce_window(x, start, combine, kernel, stride, "SAME")
+        return y / np.prod(kernel).item() if combine is lax.add else y
 
     def resize(self, x):
         rng, is_own = self.rng, self.rng.random() < 0.3

@@ -12,7 +12,7 @@ from programs import random_program
 import jconv
 from jconv._src.backends.xla import costs
 from jconv._src.core import rates
-from jconv._src.graph import elementwise, layouts
+from jconv._src.graph import elementwise, joins, layouts
 
 SEEDS = range(*map(int, os.environ.get("JCONV_FUZZ", "0:36").split(":")))
 
@@ -69,7 +69,9 @@ def test_a_random_program(seed, monkeypatch):
         monkeypatch.setattr(rates, "XLA_LIBRARY_PRODUCTS", 1)
         monkeypatch.setattr(rates, "LEAST_PACKED_BYTES", 0)
         monkeypatch.setattr(layouts, "is_cheaper", lambda *_: True)
+        monkeypatch.setattr(joins, "_is_worth_a_kernel", lambda *_: True)
         monkeypatch.setattr(costs, "map_cycles", lambda problem: np.inf)
+        monkeypatch.setattr(costs, "pooling_cycles", lambda problem: np.inf)
     transform = TRANSFORMS[seed % len(TRANSFORMS)]
     function, arrays = random_program(seed, is_differentiated=seed % 2)
     ways = [
