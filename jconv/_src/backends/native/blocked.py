@@ -117,7 +117,11 @@ class Blocked(Form):
         # By the longest pass, so that other lengths of a layer need no other kernel.
         longest = self.largest_tile[SUMMED] * self.view.longest_phase
         terms = prod(layouts.tile[BATCH:SUMMED]) if self.is_gradient else longest
-        return Product(self.simd, self.block, layouts.finish, SumBlocks.of(terms, self.simd))
+        is_one_run = (
+            not self.is_gradient and self.view.taps == layouts.staging.strides[CHANNEL] == 1
+        )
+        step = layouts.weights.strides[2] if is_one_run else None
+        return Product(self.simd, self.block, layouts.finish, SumBlocks.of(terms, self.simd), step)
 
     def kernel(self, layouts: Layouts) -> Routine:
         shared = (

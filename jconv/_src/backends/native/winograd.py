@@ -332,7 +332,11 @@ class Winograd(Blocked):
                 simd, filters, False, self._spaced(staging.strides), source, tile[SUMMED]
             ),
             product=Product(
-                simd, self.block, Finish(IDENTITY, simd.dtype), SumBlocks.of(depth, simd)
+                simd,
+                self.block,
+                Finish(IDENTITY, simd.dtype),
+                SumBlocks.of(depth, simd),
+                None if self.is_gradient else self.width,
             ),
             target_transform=ToPoints(simd, filters, True, cell_strides, target, self.width)
             if self.is_gradient

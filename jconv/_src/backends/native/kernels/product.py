@@ -73,6 +73,8 @@ class Product(Routine):
     block: Static[Block]
     finish: Static[Finish]
     sum_blocks: Static[SumBlocks | None]
+    # If `depth` is (n, n * vector_step) for each n, it is not read: the loop is a tenth faster.
+    vector_step: int | None = None
 
     def emit(
         self,
@@ -138,7 +140,11 @@ class Product(Routine):
         totals = np.array([[Variable(value) for value in first] for _ in starts])
         f, prefetcher = v.f, Prefetcher(v.f)
 
-        def step(in_scalars: Value, in_vectors: Value) -> None:
+        def step(index: Value) -> None:
+            is_listed = self.vector_step is None
+            in_scalars, in_vectors = (
+                depth.row(index) if is_listed else (index, index * self.vector_step)
+            )
             loaded = [v.read(vectors + in_vectors + n * v.lanes) for n in range(self.block.vectors)]
             for start, line in zip(starts, totals, strict=True):
                 scalar = v.broadcast(start + in_scalars)
@@ -157,10 +163,10 @@ class Product(Routine):
                 f.release_registers()  # Or the loop over blocks takes one from these two.
             for index in f.loop(begin, middle):
                 prefetcher.fetch()
-                step(*depth.row(index))
+                step(index)
             prefetcher.close()
             for index in f.loop(middle, end):
-                step(*depth.row(index))
+                step(index)
             f.release_registers()
         long_sums.close()
         return values_of(totals)
