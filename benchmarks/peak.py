@@ -50,7 +50,7 @@ def measure() -> Rates | None:
         _Multiply(Simd(cpu.vector_bytes, "float32"), cpu.registers - 4),
         4 * cpu.threads,
     )
-    program = Program((Stage(tasks, routine), Stage(0, routine)), 1, 0, cpu.threads)
+    program = Program([Stage(tasks, routine)], 1, 0, cpu.threads)
     result = jax.ShapeDtypeStruct((tasks * routine.simd.lanes,), np.float32)
     x = jnp.ones(STREAMED_BYTES // 4)
     functions = {"multiply": jax.jit(partial(program, result)), "stream": jax.jit(lambda x: x + 1)}

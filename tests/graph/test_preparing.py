@@ -1,6 +1,7 @@
 """Weights that are arguments are packed once, and no change to them is missed."""
 
 import copy
+import ctypes
 import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -175,13 +176,40 @@ def test_a_digest_sees_every_byte(rng, size):
     assert len(seen) == 1 + len(places)
 
 
-def test_a_borrower_updates_a_weight(rng, x, packings):
-    torch = pytest.importorskip("torch")
+def writable(view):
+    return np.ctypeslib.as_array(view.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), view.shape)
+
+
+@pytest.mark.parametrize("calls_before", [0, 2])
+@pytest.mark.parametrize("alias", [lambda w: w, lambda w: w.addressable_shards[0].data])
+def test_a_borrower_writes_to_one_value(rng, x, alias, calls_before, packings):
+    served, params = jconv.accelerate(model), weights(rng)
+    for _ in range(calls_before):
+        served(params, x)
+    borrowed = np.from_dlpack(alias(params["kernels"][1]))
+    for step in range(5):
+        writable(borrowed)[17, 5, 1, 2] += step % 2 == 0
+        assert_close(served(params, x), plain(params, x))
+    assert len(packings) > 1
+
+
+def test_an_optimizer_updates_a_read_only_view(rng, x, packings):
     served, params = jconv.accelerate(model), weights(rng)
     served(params, x)
-    torch.from_dlpack(params["kernels"][1]).mul_(0.5)
+    writable(np.asarray(params["kernels"][1]))[:] *= 0.5
     assert_close(served(params, x), plain(params, x))
     assert len(packings) == 2
+
+
+def test_the_same_arrays_under_other_settings(rng, x, packings):
+    def scaled(params, x):
+        return model(params, x)["y"] * (2 if jax.config.jax_enable_x64 else 1)
+
+    served, params = jconv.accelerate(scaled), weights(rng)
+    for is_wide in (False, False, True, True, False):
+        with jax.enable_x64(is_wide):
+            assert_close(served(params, x), plain(params, x)["y"] * (1 + is_wide))
+    assert packings
 
 
 def test_what_programs_make_is_their_own():

@@ -51,9 +51,7 @@ def _digest(cpu: Cpu, array: Array) -> Array:
     if array.dtype.kind == "V" and array.dtype.name not in FLOATS:  # Several may share a byte.
         array = array.astype(np.float32)
     routine, tasks = Digest(array.nbytes), ceil_div(array.nbytes, TASK_BYTES)
-    program = Program(
-        (Stage(tasks, routine), Stage(0, routine)), 0, 0, min(max(tasks, 1), cpu.threads)
-    )
+    program = Program([Stage(tasks, routine)], 0, 0, min(max(tasks, 1), cpu.threads))
     return program(jax.ShapeDtypeStruct((tasks * LANES,), np.int32), array)
 
 

@@ -57,5 +57,5 @@ class Advise(Routine):
 def after_advice(scratch_bytes: int, array: Array) -> Array:
     """A copy of the array, so that what reads it runs after the call."""
     routine = Advise(array.nbytes)
-    program = Program((Stage(1, routine), Stage(0, routine)), scratch_bytes, 0, workers=1)
+    program = Program([Stage(1, routine)], scratch_bytes, 0, workers=1)
     return program(jax.ShapeDtypeStruct(array.shape, array.dtype), array)

@@ -46,4 +46,4 @@ def join(cpu: Cpu, axis: int, result: jax.ShapeDtypeStruct, *arrays: Array) -> A
     pieces = np.array([range(FIRST, FIRST + len(arrays)), starts, lengths]).T
     routine, tasks = Join(size, row_size, pieces), ceil_div(size, TASK_BYTES)
     workers = useful_workers(3 * size / rates.STREAMED_BYTES_PER_CYCLE, tasks, cpu.threads)
-    return Program((Stage(tasks, routine), Stage(0, routine)), 0, 0, workers)(result, *arrays)
+    return Program([Stage(tasks, routine)], 0, 0, workers)(result, *arrays)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -60,26 +61,40 @@ class _Signature:
         return shelf.packed
 
 
+_settings = jax.jit(lambda: _Signature())  # One for each state of JAX's configuration.
+
+
 class PreparingJit:
     """For a jitted function whose first `statics` arguments are static, and that has no options."""
 
     def __init__(self, jitted: Any, statics: int = 0) -> None:
         self._jitted, self._statics = jitted, statics
         self.has_weights = False  # In any call so far.
+        self._last: tuple[Any, _Signature] | None = None
 
     @cached_property
     def _signature_of(self) -> Any:
         """jit's own cache decides which calls are alike, and is cleared with the others."""
         return jax.jit(lambda *_, **__: _Signature(), static_argnums=range(self._statics))
 
+    def _signature(self, args: Any, kwargs: Any, leaves: list[Any], tree: Any) -> _Signature:
+        """For hundreds of arrays, jit's lookup takes far longer than comparing their types."""
+        if {*map(type, leaves)} != {ARRAY}:
+            return self._signature_of(*args, **kwargs)
+        key = _settings(), args[: self._statics], tree, list(map(attrgetter("aval"), leaves))
+        if (last := self._last) is None or last[0] != key:
+            last = self._last = key, self._signature_of(*args, **kwargs)
+        return last[1]
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        leaves = jax.tree_util.tree_leaves((args[self._statics :], kwargs))
+        leaves, tree = jax.tree_util.tree_flatten((args[self._statics :], kwargs))
         if (self.has_weights or any(map(is_worth_packing, leaves))) and _runs_now_on_a_cpu():
-            signature = self._signature_of(*args, **kwargs)
+            signature = self._signature(args, kwargs, leaves, tree)
             signature.learn(lambda: self._jitted.trace(*args, **kwargs), leaves)
             self.has_weights |= bool(signature.weights or signature.split)
             if (split := signature.split) and (packed := signature.packed(split, leaves)):
-                return split.results.unflatten(split.run(*packed, *leaves))
+                others = map(leaves.__getitem__, split.others)
+                return split.results.unflatten(split.run(*packed, *others))
         return self._jitted(*args, **kwargs)
 
 

@@ -21,7 +21,8 @@ from jconv._src.primitives.packing import PACK
 class Split(NamedTuple):
     sources: list[int]  # The places, among the leaves of the arguments, of all that is packed.
     pack: Callable[..., list[Array]]  # Of those.
-    run: Callable[..., list[Array]]  # Of what that made, and then of all leaves.
+    others: list[int]  # Those of the leaves that are still read.
+    run: Callable[..., list[Array]]  # Of what was packed, and then of those leaves.
     results: Any  # Their structure.
 
 
@@ -65,8 +66,10 @@ def split(traced: Any, steady: Sequence[int]) -> Split | None:
 
     pack = program(graph.nodes_for(packed), [arguments[place] for place in sources], packed)
     graph.nodes = [node for node in graph.nodes if node.primitive is not PACK]
-    run = program(graph.nodes_for(graph.outputs), [*packed, *arguments], graph.outputs)
-    return Split(sources, pack, run, jax.tree.structure(traced.out_info))
+    others = _places(graph, graph.outputs, arguments)
+    inputs = [*packed, *(arguments[place] for place in others)]
+    run = program(graph.nodes_for(graph.outputs), inputs, graph.outputs)
+    return Split(sources, pack, others, run, jax.tree.structure(traced.out_info))
 
 
 def _is_large(atom: Atom) -> bool:
@@ -76,5 +79,5 @@ def _is_large(atom: Atom) -> bool:
 def _places(graph: Graph, values: Sequence[Atom], arguments: Sequence[Atom]) -> list[int]:
     """Of the arguments that these values follow from."""
     inputs = [atom for node in graph.nodes_for(values) for atom in node.invars]
-    read = {*values, *jaxprs.variables(inputs)}
+    read = set(jaxprs.variables([*values, *inputs]))
     return [place for place, atom in enumerate(arguments) if atom in read]

@@ -262,7 +262,7 @@ class ForwardSchedule(ProductSchedule):
     def packing_program(self) -> Program:
         """From the weight to the prepared operand."""
         routine = PackWeights(self._packer(self._layouts()), self._tiling, FIRST, RESULT)
-        return Program((Stage(self.all_panels, routine), Stage(0, routine)), 0, 0, self.workers)
+        return Program([Stage(self.all_panels, routine)], 0, 0, self.workers)
 
     def program(self) -> Program:
         view, form, output, size = self.view, self.form, self.output, self.simd.itemsize

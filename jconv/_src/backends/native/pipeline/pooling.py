@@ -147,4 +147,4 @@ class PoolSchedule(Schedule):
             taps_at=private.take(16 * pooling.taps),
             prefetched_lines=lines,
         )
-        return Program((Stage(tasks, routine), Stage(0, routine)), 0, private.size, self.workers)
+        return Program([Stage(tasks, routine)], 0, private.size, self.workers)

@@ -204,9 +204,7 @@ class ResampleSchedule(Schedule):
             channel_strides=self._channel_strides,
             scratch=tuple(map(private.take, self._between_bytes)),
         )
-        return Program(
-            (Stage(self.tasks, routine), Stage(0, routine)), 0, private.size, self.workers
-        )
+        return Program([Stage(self.tasks, routine)], 0, private.size, self.workers)
 
 
 def _passes(order: Sequence[int], box: Ints, result: Ints) -> Iterator[_Pass]:

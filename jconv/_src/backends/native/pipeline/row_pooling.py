@@ -118,6 +118,4 @@ class RowPoolSchedule(Schedule):
             column_tiles=self.grid[1],
             scratch=tuple(map(private.take, self._scratch_sizes())),
         )
-        return Program(
-            (Stage(self.tasks, routine), Stage(0, routine)), 0, private.size, self.workers
-        )
+        return Program([Stage(self.tasks, routine)], 0, private.size, self.workers)

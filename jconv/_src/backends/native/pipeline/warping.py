@@ -85,7 +85,7 @@ class UnpoolSchedule(Schedule):
 
     def program(self) -> Program:
         routine = self._routine()
-        stages = Stage(self.tasks, routine), Stage(0, routine)
+        stages = [Stage(self.tasks, routine)]
         return Program(stages, 0, self.private_bytes, self.workers)
 
 

@@ -35,7 +35,7 @@ class Space:
 
 @dataclass(frozen=True)
 class Program:
-    stages: tuple[Stage, Stage]
+    stages: Sequence[Stage]  # At most STAGES.
     shared_bytes: int
     private_bytes: int
     workers: int
@@ -54,11 +54,14 @@ class Program:
             routines[key := library.key_of(description)] = description
             return key
 
-        words = [self.workers, *(stage.tasks for stage in self.stages), *[0] * STAGES]
+        words = [self.workers, *[0] * (2 * STAGES)]
         words += [self.shared_bytes, self.private_bytes, *self.numbers]
         for index, stage in enumerate(self.stages):
             if stage.tasks:
-                words[Header.ROUTINES + index] = len(words)
+                words[Header.TASKS + index], words[Header.ROUTINES + index] = (
+                    stage.tasks,
+                    len(words),
+                )
                 words += encode(stage.routine, key_of)
         request(routines.values())
         return {

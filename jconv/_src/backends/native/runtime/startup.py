@@ -6,9 +6,8 @@ from functools import cache
 import jax
 import numpy as np
 
-from jconv._src.backends.native.codegen.routine import Routine
 from jconv._src.backends.native.runtime import handler, host
-from jconv._src.backends.native.runtime.program import Program, Stage
+from jconv._src.backends.native.runtime.program import Program
 from jconv._src.compat import run_on_the_cpu, why_no_primitives
 from jconv._src.core import rates
 from jconv._src.core.target import Cpu
@@ -38,6 +37,5 @@ def native_cpu(is_lowering: bool) -> Cpu | str:
 @cache
 def _pool_size() -> int:
     """Only a running call can ask. This one has no tasks."""
-    idle, result = Stage(0, Routine()), jax.ShapeDtypeStruct((), np.int32)
-    run_on_the_cpu(lambda: Program((idle, idle), 1, 0, 2)(result))
+    run_on_the_cpu(lambda: Program([], 1, 0, 2)(jax.ShapeDtypeStruct((), np.int32)))
     return handler.pool_size.value
