@@ -1,5 +1,7 @@
 """A large program's temporary memory lies on huge pages."""
 
+from functools import reduce
+
 import jax
 import numpy as np
 import pytest
@@ -62,3 +64,12 @@ def test_only_a_large_program_asks_and_only_where_that_helps(
     model = jax.jit(jconv.accelerate(lambda x, w: jconv.conv(jconv.conv(x, w), w)))
     assert model.lower(x, w).as_text().count("custom_call @jconv_native") == calls
     assert (model(x, w) == 64).all()
+
+
+def test_a_chain_that_reuses_little_memory_does_not_ask(monkeypatch):
+    """The call's scratch would be as large as the result, and glibc would trim both each time."""
+    monkeypatch.setattr(huge_pages, "need_advice", lambda: True)
+    x, w = np.ones((1, 8, 1 << 15), np.float32), np.eye(8, dtype=np.float32)[..., None]
+    monkeypatch.setattr(huge_pages, "after_advice", lambda *_: pytest.fail("it asks"))
+    model = jax.jit(jconv.accelerate(lambda x, w: reduce(jconv.conv, [w] * 40, x)))
+    assert "jconv_native" in model.lower(x, w).as_text()

@@ -1,7 +1,8 @@
 """Have a program's temporary memory backed by huge pages, if it may be large."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import accumulate
 
 from jconv._src.backends.native import huge_pages
 from jconv._src.compat import jaxprs
@@ -13,21 +14,31 @@ from jconv._src.primitives.linear_op import PREFIX
 from jconv._src.primitives.packing import PACK
 
 
+def _peak(graph: Graph, sizes: Mapping[Atom, int]) -> int:
+    """The most bytes of these values that are needed at once."""
+    changes = [0] * (len(graph.nodes) + 2)
+    for index, node in enumerate(graph.nodes):
+        for atom in filter(sizes.__contains__, node.outvars):
+            changes[index] += sizes[atom]
+            changes[max(graph.users[atom], default=index) + 1] -= sizes[atom]
+    return max(accumulate(changes))
+
+
 def with_huge_pages(graph: Graph, lowering: Lowering) -> Graph:
     """The advice goes in front of the first kernel, on which the rest of a model depends."""
     kernels = [node for node in graph.nodes if node.primitive.name.startswith(PREFIX)]
     kernels = [node for node in kernels if node.primitive is not PACK]
     outputs = set(jaxprs.variables(graph.outputs))
-    made = [size_in_bytes(atom) for node in kernels for atom in node.outvars if atom not in outputs]
+    made = {a: size_in_bytes(a) for node in kernels for a in node.outvars if a not in outputs}
     # XLA's own loops make a few times as much again.
-    if not huge_pages.need_advice() or 4 * sum(made) < huge_pages.MAPPED_BYTES:
+    if not huge_pages.need_advice() or 4 * _peak(graph, made) < huge_pages.MAPPED_BYTES:
         return graph
     first = next((node for node in kernels if is_native(node, lowering)), None)
     if first is None or not target_at(first, lowering).is_one_cpu:
         return graph
     # XLA would put the scratch into any output that can hold it.
     hosts = [size for size in map(size_in_bytes, outputs) if size < huge_pages.MAPPED_BYTES // 2]
-    advise = partial(huge_pages.after_advice, max(made + hosts) + 1)
+    advise = partial(huge_pages.after_advice, max(*made.values(), *hosts, 0) + 1)
 
     def rule(advised: Graph, node: Equation) -> Sequence[Atom]:
         if node.outvars != first.outvars:

@@ -75,6 +75,13 @@ class Sliding(Form):
             line.step * line.positions + max(map(abs, line.offsets)) for line in view.lines
         )
         is_contiguous = all(array.strides[axis] == 1 for array in arrays)
+        # Without masks, each vector at a border would be read cell by cell.
+        if (
+            axis == WIDTH
+            and view.lines[-1].reads_padding
+            and not self.simd.has_masks(view.source.dtype)
+        ):
+            return False
         return is_contiguous and view.steps[axis] <= MAX_SHUFFLED_PITCH and longest < 1 << 30
 
     @property

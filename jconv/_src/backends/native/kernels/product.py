@@ -73,7 +73,7 @@ class Product(Routine):
     block: Static[Block]
     finish: Static[Finish]
     sum_blocks: Static[SumBlocks | None]
-    # If `depth` is (n, n * vector_step) for each n, it is not read: the loop is a tenth faster.
+    # If `depth` is (n, n * vector_step) for each n, it need not be read.
     vector_step: int | None = None
 
     def emit(
