@@ -20,7 +20,7 @@ INNERMOST_LOOP = re.compile(r"^(\.LBB\w+):\n((?:\t[^j].*\n)*)\tj\w+\t\1\n", re.M
 
 @pytest.mark.parametrize("vectors", range(1, MAX_VECTORS + 1))
 @pytest.mark.parametrize("lanes", [8, 16])
-@pytest.mark.parametrize(("terms", "step"), [(9, None), (999, None), (999, 16), (99_999, None)])
+@pytest.mark.parametrize(("terms", "step"), [(9, None), (999, None), (999, "word"), (99_999, None)])
 def test_a_products_sums_stay_in_their_registers(terms, step, lanes, vectors):
     cpu, simd = cpu_with(lanes), Simd(4 * lanes, "float32")
     if simd.width > widest_vectors():

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
@@ -117,25 +117,17 @@ class Blocked(Form):
         # By the longest pass, so that other lengths of a layer need no other kernel.
         longest = self.largest_tile[SUMMED] * self.view.longest_phase
         terms = prod(layouts.tile[BATCH:SUMMED]) if self.is_gradient else longest
-        is_one_run = (
-            not self.is_gradient and self.view.taps == layouts.staging.strides[CHANNEL] == 1
-        )
-        step = layouts.weights.strides[2] if is_one_run else None
-        return Product(self.simd, self.block, layouts.finish, SumBlocks.of(terms, self.simd), step)
+        return Product(self.simd, self.block, layouts.finish, SumBlocks.of(terms, self.simd))
 
     def kernel(self, layouts: Layouts) -> Routine:
-        shared = (
-            self.simd,
-            layouts.finish.dtype,
-            self.direct_product(layouts),
-            layouts.walk(self.view),
-            self.panels(layouts),
-        )
+        product, arrays = self.direct_product(layouts), (self.simd, layouts.finish.dtype)
+        walks = layouts.walk(self.view), self.panels(layouts)
         if self.is_gradient:
             (phase,) = self.view.phases()
             terms = layouts.terms(phase.taps)
             # Rows that lie side by side in the source share its cache lines.
-            return BlockedGradient(*shared, terms[np.argsort(terms[:, 0], kind="stable")])
+            ordered = terms[np.argsort(terms[:, 0], kind="stable")]
+            return BlockedGradient(*arrays, product, *walks, ordered)
         cells = {run.start: len(run) for run in self.runs}
         phases, tables, first = [], [], 0
         for residues, taps in self.view.phases():
@@ -144,7 +136,10 @@ class Blocked(Form):
                 offset, count = layouts.phase_offset(residues), prod(map(len, taps))
                 phases.append((*residues, offset, first, count, cells[residues[-1]]))
                 first += len(tables[-1])
-        return BlockedSum(*shared, np.concatenate(tables), np.array(phases))
+        terms, step = np.concatenate(tables), layouts.weights.strides[2]
+        if self.view.taps == 1 and (terms == np.outer(range(len(terms)), (1, step))).all():
+            product = replace(product, vector_step=step)
+        return BlockedSum(*arrays, product, *walks, terms, np.array(phases))
 
 
 @dataclass(frozen=True)
