@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test check test-versions test-arm lint docs bench notebooks
+.PHONY: demo test check test-versions test-arm test-windows lint docs bench notebooks
 
 # make demo PHOTO=my.jpg trains on your own picture.
 demo: $(VENV)/.demo
@@ -28,19 +28,37 @@ test-versions:
 	PIP_CONSTRAINT=$(abspath $(VENV))/floors/pins.txt $(MAKE) check VENV=$(VENV)/floors
 	$(MAKE) check VENV=$(VENV)/newest PYTHON=$(NEWER_PYTHON)
 
-# The kernel tests on an emulated ARM CPU. It needs qemu-aarch64 and micromamba.
+# The native tests on an emulated ARM CPU. It needs qemu-user and micromamba. With ARM_CPU=neoverse-n1
+# there is no smmla. A process cannot start another under qemu, so Python is a script that runs it.
 ARM = $(abspath $(VENV))/arm
+ARM_CPU ?= max,sve=off,pauth=off
+EMULATED_TESTS = -m pytest -q -p no:cacheprovider -n auto $(or $(ARGS),tests/native)
 test-arm: $(ARM)/.ready
-	PYTHONPATH="$(ARM)/wheels:." JCONV_SWEEP=$(or $(SEEDS),0:30) qemu-aarch64 -cpu neoverse-n1 \
-	  -L $(ARM)/aarch64-conda-linux-gnu/sysroot $(ARM)/bin/python3.11 -m pytest -q \
-	  $(or $(ARGS),tests/native/test_sweep.py tests/native/test_integers.py)
+	PYTHONPATH="$(ARM)/wheels:$(CURDIR)" QEMU_CPU=$(ARM_CPU) $(ARM)/bin/emulated $(EMULATED_TESTS)
 
+WHEELS = $(BIN)/python -m pip install --quiet --only-binary :all: jax chex llvmlite pytest pytest-xdist
 $(ARM)/.ready: | $(BIN)/python
 	micromamba create -q -y -p $(ARM) --platform linux-aarch64 -c conda-forge \
 	  python=3.11 libstdcxx sysroot_linux-aarch64=2.28
-	$(BIN)/python -m pip install --quiet --target $(ARM)/wheels --only-binary :all: \
-	  --python-version 3.11 $(foreach glibc,17 27 28,--platform manylinux_2_$(glibc)_aarch64) \
-	  --platform manylinux2014_aarch64 jax chex llvmlite pytest
+	$(WHEELS) --target $(ARM)/wheels --python-version 3.11 --platform manylinux2014_aarch64 \
+	  $(foreach glibc,17 27 28,--platform manylinux_2_$(glibc)_aarch64)
+	printf '#!/bin/sh\nexec qemu-aarch64 -L %s -0 "$$0" %s "$$@"\n' \
+	  $(ARM)/aarch64-conda-linux-gnu/sysroot $(ARM)/bin/python3.11 > $(ARM)/bin/emulated
+	chmod +x $(ARM)/bin/emulated
+	touch $@
+
+# The same with Python for Windows. It needs wine and micromamba.
+WINDOWS = $(abspath $(VENV))/windows
+test-windows: $(WINDOWS)/.ready
+	WINEPREFIX=$(WINDOWS)/wine WINEDEBUG=-all PYTHONPATH='Z:$(WINDOWS)/wheels;Z:$(CURDIR)' \
+	  WINEDLLOVERRIDES=ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b \
+	  wine $(WINDOWS)/python.exe $(EMULATED_TESTS)
+
+# Python's module for WMI does not work under wine, and pytest needs colorama only on Windows.
+$(WINDOWS)/.ready: | $(BIN)/python
+	micromamba create -q -y -p $(WINDOWS) --platform win-64 -c conda-forge python=3.12
+	$(WHEELS) colorama --target $(WINDOWS)/wheels --python-version 3.12 --platform win_amd64
+	rm $(WINDOWS)/DLLs/_wmi.pyd
 	touch $@
 
 lint: $(VENV)/.lint

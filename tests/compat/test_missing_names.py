@@ -9,7 +9,7 @@ import pytest
 from harness import needs_native, run_python
 
 import jconv
-from jconv._src.backends.native.codegen import features
+from jconv._src.backends.native.codegen import machine
 from jconv._src.backends.native.runtime import jit
 from jconv._src.compat import private
 
@@ -37,7 +37,7 @@ def test_without_each_name_of_jax(part):
 
 
 def test_without_each_name_of_llvmlite():
-    source = "".join(Path(module.__file__).read_text() for module in (jit, features))
+    source = "".join(Path(module.__file__).read_text() for module in (jit, machine))
     first, *names = sorted(set(re.findall(r"\bllvm\.(\w+)", source)))
     arguments = [f"{first}:llvmlite.binding:values", *(f"{n}:llvmlite.binding:" for n in names)]
     assert len(names) > 7

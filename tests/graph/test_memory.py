@@ -8,12 +8,12 @@ import pytest
 from harness import needs_native, run_python
 
 import jconv
-from jconv._src.backends.native import huge_pages
+from jconv._src.backends.native import huge_pages, system
 
 pytestmark = needs_native
 STEP = """
     import resource, jax, jax.numpy as jnp, jconv, numpy as np
-    from jconv._src.backends.native import huge_pages
+    from jconv._src.backends.native import system
 
     def loss(weights, x):
         for w in weights:
@@ -26,12 +26,12 @@ STEP = """
 
 
 def test_it_spares_the_faults_and_changes_nothing_else():
-    if not huge_pages.need_advice():
+    if not system.huge_pages_need_advice():
         pytest.skip("huge pages are always on, or off")
     code = """
     found = []
     for advises in (False, True):
-        huge_pages.need_advice = lambda: advises
+        system.huge_pages_need_advice = lambda: advises
         jax.clear_caches()
         step = jax.jit(jconv.accelerate(jax.grad(loss))).lower(*arrays).compile()
         gradient, before = np.stack(step(*arrays)), usage().ru_minflt
@@ -57,9 +57,8 @@ def test_it_spares_the_faults_and_changes_nothing_else():
 def test_only_a_large_program_asks_and_only_where_that_helps(
     monkeypatch, tmp_path, setting, length, calls
 ):
-    monkeypatch.setattr(huge_pages, "SETTING", tmp_path / "enabled")
-    monkeypatch.setattr(huge_pages, "need_advice", huge_pages.need_advice.__wrapped__)
-    huge_pages.SETTING.write_text(setting)
+    monkeypatch.setattr(system, "HUGE_PAGES", tmp_path / "enabled")
+    system.HUGE_PAGES.write_text(setting)
     x, w = np.ones((1, 8, length), np.float32), np.ones((8, 8, 1), np.float32)
     model = jax.jit(jconv.accelerate(lambda x, w: jconv.conv(jconv.conv(x, w), w)))
     assert model.lower(x, w).as_text().count("custom_call @jconv_native") == calls
@@ -68,7 +67,7 @@ def test_only_a_large_program_asks_and_only_where_that_helps(
 
 def test_a_chain_that_reuses_little_memory_does_not_ask(monkeypatch):
     """The call's scratch would be as large as the result, and glibc would trim both each time."""
-    monkeypatch.setattr(huge_pages, "need_advice", lambda: True)
+    monkeypatch.setattr(system, "huge_pages_need_advice", lambda: True)
     x, w = np.ones((1, 8, 1 << 15), np.float32), np.eye(8, dtype=np.float32)[..., None]
     monkeypatch.setattr(huge_pages, "after_advice", lambda *_: pytest.fail("it asks"))
     model = jax.jit(jconv.accelerate(lambda x, w: reduce(jconv.conv, [w] * 40, x)))

@@ -273,11 +273,13 @@ def test_an_eager_op(rng, x, op, packings):
     assert_close(op(x, 2 * w, 2 * bias, activation="relu"), 2 * expected)
 
 
-@pytest.mark.parametrize("has_vnni", [False, True])
+@pytest.mark.parametrize("sums_bytes", [False, True])
 @pytest.mark.parametrize("zero_point", [0, 3])
-def test_integers(rng, zero_point, has_vnni, packings, monkeypatch):
-    monkeypatch.setattr(choice, "native_cpu", lambda _: cpu_with(8, has_vnni=has_vnni))
-    x, w = (rng.integers(-128, 128, s, np.int8) for s in [(1, 70, 6, 6), (66 + has_vnni, 70, 3, 3)])
+def test_integers(rng, zero_point, sums_bytes, packings, monkeypatch):
+    monkeypatch.setattr(choice, "native_cpu", lambda _: cpu_with(8, sums_bytes=sums_bytes))
+    x, w = (
+        rng.integers(-128, 128, s, np.int8) for s in [(1, 70, 6, 6), (66 + sums_bytes, 70, 3, 3)]
+    )
     window = {"stride": (1, 1), "dilation": (1, 1), "padding": ((1, 1),) * 2, "groups": 1}
     expected = oracle.conv(x + 5.0, w - float(zero_point), **window)
     x, w = jconv.quant.QArray(x, 1.0, -5), jconv.quant.QArray(jnp.array(w), 1.0, zero_point)

@@ -30,24 +30,30 @@ from jconv._src.planning.algorithms import by_name
 HAS_NATIVE = not isinstance(host.describe(), str)
 needs_native = pytest.mark.skipif(not HAS_NATIVE, reason=str(host.describe()))
 NATIVE = ("blocked", "planar", "depthwise", "winograd")
-LIBC = ctypes.CDLL(None)
+ON_WINDOWS = sys.platform == "win32"
+LIBC = ctypes.CDLL("kernel32" if ON_WINDOWS else None)
+NO_RESERVE, NO_ACCESS = 0x4000 if sys.platform == "linux" else 0, 1
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux and glibc")
 FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
 
-def cpu_with(lanes, cache_bytes=1 << 20, threads=2, has_vnni=False):
+def cpu_with(lanes, cache_bytes=1 << 20, threads=2, sums_bytes=False):
     """NEON, AVX2 or AVX-512. No test depends on the CPU that it runs on."""
-    return Cpu(4 * lanes, 16 if lanes == 8 else 32, cache_bytes, threads, has_vnni)
+    return Cpu(4 * lanes, 16 if lanes == 8 else 32, cache_bytes, threads, sums_bytes)
 
 
 def guarded(shape, dtype, at_end):
     """An array of zeros that touches an unreadable page, with its last byte or its first."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     span = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000  # MAP_NORESERVE
-    memory = np.frombuffer(mmap.mmap(-1, span + 2 * mmap.PAGESIZE, flags), np.uint8)
+    lazily = {} if ON_WINDOWS else {"flags": mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | NO_RESERVE}
+    memory = np.frombuffer(mmap.mmap(-1, span + 2 * mmap.PAGESIZE, **lazily), np.uint8)
     for offset in (0, mmap.PAGESIZE + span):
-        address = ctypes.c_void_p(memory.ctypes.data + offset)
-        assert LIBC.mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        page = ctypes.c_void_p(memory.ctypes.data + offset), ctypes.c_size_t(mmap.PAGESIZE)
+        if ON_WINDOWS:
+            assert LIBC.VirtualProtect(*page, NO_ACCESS, ctypes.byref(ctypes.c_uint32()))
+        else:
+            assert LIBC.mprotect(*page, 0) == 0
     start = mmap.PAGESIZE + (span - size if at_end else 0)
     return memory[start : start + size].view(dtype).reshape(shape)
 

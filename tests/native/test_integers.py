@@ -19,8 +19,8 @@ from jconv._src.core.requantization import Requantization
 
 pytestmark = needs_native
 INT32 = np.iinfo(np.int32)
-CPUS = [cpu_with(lanes, has_vnni=vnni) for lanes in (4, 8, 16) for vnni in (False, True)]
-every_cpu = pytest.mark.parametrize("cpu", CPUS, ids=lambda c: f"{c.vector_bytes}-{c.has_vnni}")
+CPUS = [cpu_with(lanes, sums_bytes=vnni) for lanes in (4, 8, 16) for vnni in (False, True)]
+every_cpu = pytest.mark.parametrize("cpu", CPUS, ids=lambda c: f"{c.vector_bytes}-{c.sums_bytes}")
 
 
 def check(rng, task, cpu, x, x_zero, w, w_zero, rounding=None, alpha=None):
@@ -54,7 +54,7 @@ def check(rng, task, cpu, x, x_zero, w, w_zero, rounding=None, alpha=None):
     ]
     arrays = task.stored(name, x), task.stored("w", w), np.int32(x_zero), *per_channel
     recipes = native_recipes(problem, cpu)
-    assert recipes[0].schedule.simd.pack == (4 if cpu.has_vnni and is_symmetric else 2)
+    assert recipes[0].schedule.simd.pack == (4 if cpu.sums_bytes and is_symmetric else 2)
     for recipe in recipes:
         operands = [np.asarray(array) for array in recipe.operands(*arrays)]
         for tiled, at_end in [(recipe, True), (with_random_tile(rng, recipe), False)]:

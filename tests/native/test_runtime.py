@@ -10,6 +10,7 @@ from cases import assert_close, layer
 from harness import NATIVE, Pool, Task, call_handler, cpu_with, guarded, needs_native, run_python
 
 import jconv
+from jconv._src.backends.native import system
 from jconv._src.backends.native.runtime import handler, host, library, xla_ffi
 from jconv._src.core.geometry import Geometry
 from jconv._src.core.target import Target
@@ -99,7 +100,7 @@ def test_the_view_of_xlas_structs_matches_its_header():
     ("module", "name", "value", "reason"),
     [
         (xla_ffi, "version", lambda: (1, 0), "does not know version (1, 0) of XLA's C interface"),
-        (host.platform, "system", lambda: "Darwin", "tested only on Linux"),
+        (system, "NAME", "FreeBSD", "no native kernels for FreeBSD"),
         (handler._is_strange, "value", 1, "the structs of XLA's C interface have other sizes"),
         (host, "find_spec", lambda _: None, "llvmlite is not installed"),
     ],

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 import pytest
 from cases import assert_close, layer
-from harness import LIBC, Pool, Task, call_handler, cpu_with, needs_native, run_python
+from harness import LIBC, Pool, Task, call_handler, cpu_with, needs_linux, needs_native, run_python
 
 import jconv
+from jconv._src.backends.native import system
 from jconv._src.backends.native.runtime import host, library
 from jconv._src.core.target import Target
 from jconv._src.options import Options
@@ -80,11 +81,12 @@ def test_a_call_takes_no_more_workers_than_the_pool_has(rng, size):
     assert len(pool.threads) == size - 1
 
 
+@needs_linux
 @pytest.mark.parametrize(("quota", "threads"), [("max 100000", 128), ("150000 100000", 2)])
 def test_a_containers_quota_limits_the_threads(monkeypatch, tmp_path, quota, threads):
-    monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: range(128))
-    monkeypatch.setattr(host, "CPU_QUOTA", tmp_path / "cpu.max")
-    host.CPU_QUOTA.write_text(quota)
+    monkeypatch.setattr(system.os, "sched_getaffinity", lambda _: range(128))
+    monkeypatch.setattr(system, "CPU_QUOTA", tmp_path / "cpu.max")
+    system.CPU_QUOTA.write_text(quota)
     assert host.describe.__wrapped__().threads == threads
 
 
@@ -120,6 +122,7 @@ def test_a_busy_or_absent_pool_cannot_hang_a_call(rng, behaviour, op):
     assert (len(pool.threads), pool.open_errors) == (3 if behaviour == "busy" else 0, 0)
 
 
+@needs_linux
 @pytest.mark.parametrize("behaviour", ["busy", "refusing", "absent"])
 def test_calls_leak_no_memory(rng, behaviour):
     class Heap(ctypes.Structure):

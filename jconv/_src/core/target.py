@@ -10,7 +10,7 @@ class Cpu:
     registers: int  # Vector registers.
     cache_bytes: int  # One core's second-level cache.
     threads: int
-    has_vnni: bool = False  # An instruction that multiplies and adds integers.
+    sums_bytes: bool = False  # One instruction adds four 8-bit products: VNNI, or ARM's sdot.
 
 
 @dataclass(frozen=True)

@@ -173,7 +173,9 @@ def _are_cheaper(nodes: Sequence[Equation], around: float, lowering: Lowering) -
     """All of a stretch is taken or none, since XLA would round its values differently."""
     calls = [node.params["call"] for node in nodes]
     native = sum(call.plan(lowering.at(nodes[0])).cost + rates.CALL_CYCLES for call in calls)
-    return native + around < sum(costs.map_cycles(call.problem) for call in calls)
+    cpu = cpu_for(target_at(nodes[0], lowering), calls[0].options)
+    assert cpu is not None
+    return native + around < sum(costs.map_cycles(call.problem, cpu) for call in calls)
 
 
 def take_maps(graph: Graph, wanted: Mapping[Atom, Options], lowering: Lowering) -> Graph:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 
-from jconv._src.backends.native import huge_pages
+from jconv._src.backends.native import huge_pages, system
 from jconv._src.compat import jaxprs
 from jconv._src.compat.jaxprs import Atom, Equation
 from jconv._src.compat.primitives import Lowering
@@ -31,7 +31,7 @@ def with_huge_pages(graph: Graph, lowering: Lowering) -> Graph:
     outputs = set(jaxprs.variables(graph.outputs))
     made = {a: size_in_bytes(a) for node in kernels for a in node.outvars if a not in outputs}
     # XLA's own loops make a few times as much again.
-    if not huge_pages.need_advice() or 4 * _peak(graph, made) < huge_pages.MAPPED_BYTES:
+    if not system.huge_pages_need_advice() or 4 * _peak(graph, made) < huge_pages.MAPPED_BYTES:
         return graph
     first = next((node for node in kernels if is_native(node, lowering)), None)
     if first is None or not target_at(first, lowering).is_one_cpu:

@@ -98,8 +98,10 @@ def plan_map(p: MapProblem, target: Target, options: Options) -> Plan | None:
 
 def choose_map(p: MapProblem, target: Target, options: Options) -> Plan | None:
     """For one that stands alone. None if XLA is to run it."""
-    plan = plan_map(p, target, options)
-    return None if plan is None or _xla_wins(costs.map_cycles(p), plan, options) else plan
+    plan, cpu = plan_map(p, target, options), cpu_for(target, options)
+    if plan is None or cpu is None or _xla_wins(costs.map_cycles(p, cpu), plan, options):
+        return None
+    return plan
 
 
 def choose_sampling(p: ResampleProblem | IndexedProblem, target: Target, options: Options) -> Plan:

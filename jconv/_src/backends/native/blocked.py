@@ -14,7 +14,7 @@ from jconv._src.backends.native.codegen.routine import Routine
 from jconv._src.backends.native.codegen.vectors import Simd
 from jconv._src.backends.native.entry import native_plan
 from jconv._src.backends.native.kernels.blocked import BlockedGradient, BlockedSum, Panels
-from jconv._src.backends.native.kernels.product import Block, Product
+from jconv._src.backends.native.kernels.product import Block, Pattern, Product
 from jconv._src.backends.native.kernels.tiles import BATCH, CHANNEL, GROUP
 from jconv._src.backends.native.steps.boxes import CHANNELS_LAST, PLANES
 from jconv._src.backends.native.steps.product import SUMMED, Form, Layouts
@@ -119,6 +119,11 @@ class Blocked(Form):
         terms = prod(layouts.tile[BATCH:SUMMED]) if self.is_gradient else longest
         return Product(self.simd, self.block, layouts.finish, SumBlocks.of(terms, self.simd))
 
+    def _channels_per_group(self, tile: Ints) -> int:
+        """A product takes so many neighbouring channels for one tap, before the next tap."""
+        group, is_last = Pattern.best_group(self.simd), self.window_order == CHANNELS_LAST
+        return group if is_last and self.view.summed % group == tile[SUMMED] % group == 0 else 1
+
     def kernel(self, layouts: Layouts) -> Routine:
         product, arrays = self.direct_product(layouts), (self.simd, layouts.finish.dtype)
         walks = layouts.walk(self.view), self.panels(layouts)
@@ -129,16 +134,21 @@ class Blocked(Form):
             ordered = terms[np.argsort(terms[:, 0], kind="stable")]
             return BlockedGradient(*arrays, product, *walks, ordered)
         cells = {run.start: len(run) for run in self.runs}
-        phases, tables, first = [], [], 0
+        phases, tables, first, group = [], [], 0, self._channels_per_group(layouts.tile)
         for residues, taps in self.view.phases():
             if residues[-1] in cells:
-                tables.append(layouts.terms(taps))
                 offset, count = layouts.phase_offset(residues), prod(map(len, taps))
+                by_group = layouts.terms(taps).reshape(
+                    layouts.tile[SUMMED] // group, group, count, 2
+                )
+                tables.append(by_group.swapaxes(1, 2).reshape(-1, 2))
                 phases.append((*residues, offset, first, count, cells[residues[-1]]))
                 first += len(tables[-1])
         terms, step = np.concatenate(tables), layouts.weights.strides[2]
         if self.view.taps == 1 and (terms == np.outer(range(len(terms)), (1, step))).all():
-            product = replace(product, vector_step=step)
+            product = replace(product, pattern=Pattern.run(self.simd, step))
+        elif group > 1:
+            product = replace(product, pattern=Pattern(group, False, step))
         return BlockedSum(*arrays, product, *walks, terms, np.array(phases))
 
 

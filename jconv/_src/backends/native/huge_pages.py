@@ -8,8 +8,6 @@ mapped block lies there, the call advises Linux of the whole block. Otherwise it
 
 import mmap
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 
 import jax
 from jax import Array
@@ -18,18 +16,11 @@ from jconv._src.backends.native.codegen.ir import Value
 from jconv._src.backends.native.codegen.routine import FIRST, RESULT, SCRATCH, Body, Routine
 from jconv._src.backends.native.runtime.program import Program, Stage
 
-SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 MADV_HUGEPAGE = 14
 MAPPED_BYTES = 32 << 20  # glibc maps every larger block, and reuses smaller ones.
 # A header has the mapping's bytes before it, and the others plus a flag. XLA aligns to 64 bytes.
 HEADER_PLACES, IS_MAPPED = (0, 16, 32, 48), 2
 SEARCHED_PAGES = 64  # A few small arrays may lie before the scratch.
-
-
-@cache
-def need_advice() -> bool:
-    """They may also be always on, or off."""
-    return SETTING.is_file() and "[madvise]" in SETTING.read_text()
 
 
 @dataclass(frozen=True)

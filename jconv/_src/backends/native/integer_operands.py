@@ -15,7 +15,7 @@ from jconv._src.core.target import Cpu
 
 
 def channels_per_lane(p: Problem, cpu: Cpu) -> int:
-    return 4 if cpu.has_vnni and p.epilogue.is_symmetric else 2
+    return 4 if cpu.sums_bytes and p.epilogue.is_symmetric else 2
 
 
 def integer_operands(

@@ -21,7 +21,7 @@ from jconv._src.backends.native.codegen.vectors import LINE_BYTES, Simd
 from jconv._src.backends.native.entry import native_plan
 from jconv._src.backends.native.kernels.epilogues import Finish
 from jconv._src.backends.native.kernels.guards import PADDING, Measure, Sorter
-from jconv._src.backends.native.kernels.product import Product
+from jconv._src.backends.native.kernels.product import NO_PATTERN, Pattern, Product
 from jconv._src.backends.native.kernels.tiles import BATCH, CHANNEL, DEPTH, combinations
 from jconv._src.backends.native.kernels.transforms import (
     MISSING,
@@ -336,7 +336,7 @@ class Winograd(Blocked):
                 self.block,
                 Finish(IDENTITY, simd.dtype),
                 SumBlocks.of(depth, simd),
-                None if self.is_gradient else self.width,
+                NO_PATTERN if self.is_gradient else Pattern.run(simd, self.width),
             ),
             target_transform=ToPoints(simd, filters, True, cell_strides, target, self.width)
             if self.is_gradient

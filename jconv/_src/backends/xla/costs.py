@@ -108,12 +108,11 @@ def matrix_cycles(
     return rates.XLA_LIBRARY_CYCLES + products + copying
 
 
-def map_cycles(p: MapProblem) -> float:
-    """On a CPU."""
-    f, rank = p.formula, len(p.shape)
+def map_cycles(p: MapProblem, cpu: Cpu) -> float:
+    f, rank, lanes = p.formula, len(p.shape), min(rates.USUAL_LANES, cpu.vector_bytes // 4)
     moved = sum(jnp.dtype(o.dtype).itemsize for o in f.operands if len(o.axes) == rank)
     moved += sum(2 * jnp.dtype(r.dtype).itemsize for r in f.results if not r.summed)
-    shared = p.size * (moved / rates.STREAMED_BYTES_PER_CYCLE + f.cycles / rates.USUAL_LANES)
+    shared = p.size * (moved / rates.STREAMED_BYTES_PER_CYCLE + f.cycles / lanes)
     shared /= rates.USUAL_WORKERS if shared > rates.WAKE_CYCLES else 1
     sums = sum(bool(result.summed) for result in f.results)
     functions = sum(term.op in FUNCTIONS for term in f.terms)

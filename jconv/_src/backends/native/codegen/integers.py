@@ -1,8 +1,8 @@
 """Exact sums of 8-bit products in 32-bit lanes, and their requantization.
 
-A lane holds four bytes, which VNNI multiplies as unsigned data by signed weights; or 16-bit values
-with their zero points taken out, since the 8-bit instruction of other CPUs saturates. Weights come
-ready-made in that form.
+A lane holds four bytes; or 16-bit values with their zero points taken out, for CPUs whose 8-bit
+instruction saturates or is missing. Weights come ready-made in that form, and signed. Bytes of data
+are unsigned for VNNI, and signed for ARM's sdot.
 """
 
 import operator
@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from jconv._src.backends.native.codegen.features import has_vnni, widest_vectors
+from jconv._src.backends.native.codegen import machine
 from jconv._src.backends.native.codegen.ir import ELEMENTS, Operand, Pointer, Value, Variable
 from jconv._src.backends.native.codegen.routine import EXTRAS, Body
 from jconv._src.backends.native.codegen.vectors import Lanes, Simd, Vectors
@@ -49,7 +49,9 @@ class IntegerVectors(Vectors):
         super().__init__(f, simd)
         self.packing, self.channel_stride = packing, channel_stride
         self.zero_point, unsigned = (f.buffer(EXTRAS, "int32")[n] for n in range(2))
-        self.zero_point_bytes = (unsigned * 0x01010101).splat(self.lanes)
+        self.machine = machine.current()
+        self.is_signed = self.machine.is_arm and simd.pack == 4
+        self.zero_point_bytes = ((unsigned ^ 0x80 * self.is_signed) * 0x01010101).splat(self.lanes)
         self._padding = f.array("int8", 4 * self.lanes)
         self._padding.store(self.zero_point.cast("trunc", "i8").splat(4 * self.lanes))
 
@@ -86,7 +88,7 @@ class IntegerVectors(Vectors):
                 operator.or_,
                 [raw.cast("zext", "i32") << 32 // pack * n for n, raw in enumerate(planes)],
             )
-        if pointer.dtype == "int8":
+        if (pointer.dtype == "int8") != self.is_signed:
             fields ^= 0x80 * sum(1 << 32 // pack * n for n in range(pack))
         if pack == 4:
             return fields
@@ -105,19 +107,28 @@ class IntegerVectors(Vectors):
 
     def add_product(self, total: Variable, a: Value, b: Value) -> None:
         """`a` is data and `b` weights."""
-        f, width, are_bytes = self.f, self.simd.width, self.simd.pack == 4
-        if width <= widest_vectors() and has_vnni(width):
+        f, own, width, are_bytes = self.f, self.machine, self.simd.width, self.simd.pack == 4
+        if own.is_arm and are_bytes and own.sums_bytes(width):
+            name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+            total.set(f.call(total.type, name, total.get(), b.view("i8"), a.view("i8")))
+        elif not own.is_arm and own.sums_bytes(width):
             name = f"llvm.x86.avx512.{'vpdpbusd' if are_bytes else 'vpdpwssd'}.{8 * width}"
             total.set(f.call(total.type, name, total.get(), a, b))
-        elif width <= widest_vectors() and not are_bytes:
+        elif not own.is_arm and width <= own.vector_bytes and not are_bytes:
             name = f"llvm.x86.{_PAIR_PRODUCTS[width]}"
             total.set(total.get() + f.call(total.type, name, a.view("i16"), b.view("i16")))
         else:
-            element, count = ("i8", 4) if are_bytes else ("i16", 2)
-            products = a.view(element).cast("zext" if are_bytes else "sext", "i32")
-            products *= b.view(element).cast("sext", "i32")
-            for n in range(count):
-                total.set(total.get() + products.shuffle(range(n, count * self.lanes, count)))
+            data = self._fields(a, "zext" if are_bytes and not self.is_signed else "sext")
+            for first, second in zip(data, self._fields(b, "sext"), strict=True):
+                total.set(total.get() + first * second)
+
+    def _fields(self, value: Value, extension: str) -> list[Value]:
+        """The first of each lane, the second, and so on. ARM widens them as it multiplies."""
+        count = max(2, self.simd.pack)
+        order = [lane * count + n for n in range(count) for lane in range(self.lanes)]
+        fields = value.view(f"i{32 // count}").shuffle(order)
+        runs = (range(n * self.lanes, (n + 1) * self.lanes) for n in range(self.simd.pack))
+        return [fields.shuffle(run).cast(extension, "i32") for run in runs]
 
 
 def requantize(epilogue: Requantization, sums: Value, operands: Sequence[Value]) -> Value:

@@ -4,7 +4,6 @@ An operator on a `Value` adds an instruction to its `Function`. The body of a `f
 `Function.loop` runs once in Python, and becomes a loop in the generated code.
 """
 
-import platform
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +11,8 @@ from functools import cache, partialmethod
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from jconv._src.backends.native.codegen import machine
 
 # Integers are stored without a sign, and bfloat16 as its bits.
 ELEMENTS = {
@@ -373,15 +374,17 @@ class Function:
 
     def release_registers(self) -> None:
         """After a hot loop. LLVM then keeps outer values on the stack, and not the loop's own."""
-        if platform.machine() == "x86_64":
+        if not machine.current().is_arm:  # That has enough of them.
             names = ["rax", "rbx", "rcx", "rdx", "rsi", "rdi", *(f"r{n}" for n in range(8, 16))]
             clobbers = ",".join(f"~{{{name}}}" for name in names)
             self.do(f'call void asm sideeffect "", "{clobbers}"()')
 
     def pause(self) -> None:
         """In a loop that waits, to leave the core to its other thread."""
-        instruction = "pause" if platform.machine() == "x86_64" else "yield"
-        self.do(f'call void asm sideeffect "{instruction}", ""()')
+        if machine.current().is_arm:
+            self.call(VOID, "llvm.aarch64.hint", self.literal(Type("i32"), 1))  # It is `yield`.
+        else:
+            self.call(VOID, "llvm.x86.sse2.pause")
 
     def leave(self, result: Operand = 0) -> None:
         self.do(f"ret {self.word(result)}\n{self._fresh()}:")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jconv._src.backends.native.codegen.features import widest_vectors
+from jconv._src.backends.native.codegen import machine
 from jconv._src.backends.native.codegen.ir import (
     ELEMENTS,
     Operand,
@@ -46,7 +46,7 @@ class Simd:
 
     def free_registers(self, cpu: Cpu) -> int:
         """Without an instruction that multiplies and adds integers, a product needs one."""
-        return cpu.registers - (self.dtype == "int32" and not cpu.has_vnni)
+        return cpu.registers - (self.dtype == "int32" and not cpu.sums_bytes)
 
     @property
     def has_free_masks(self) -> bool:
@@ -90,12 +90,27 @@ class Vectors:
 
     def hold(self, *values: Value) -> None:
         """Have all these in registers at once, before any later load."""
-        if self.simd.width <= widest_vectors():
-            operands = ", ".join(map(str, values))
-            self.f.do(f'call void asm sideeffect "", "{",".join("v" * len(values))}"({operands})')
+        own = machine.current()
+        if self.simd.width <= own.vector_bytes:
+            operands, kinds = ", ".join(map(str, values)), ",".join("vw"[own.is_arm] * len(values))
+            self.f.do(f'call void asm sideeffect "", "{kinds}"({operands})')
 
     def broadcast(self, pointer: Pointer) -> Value:
         return pointer.load().splat(self.lanes)
+
+    def for_products(self, pointer: Pointer, count: int) -> tuple[list[Value], Value]:
+        """The broadcasts of so many neighbours, and the register that holds them."""
+        f, is_arm = self.f, machine.current().is_arm
+        if count > 1:
+            held = pointer.load(count)
+        elif is_arm:
+            kind = Type(pointer.element, 16 // itemsize(pointer.dtype))
+            held = f.value(kind, f"insertelement {kind} poison, {pointer.load()}, i32 0")
+        else:
+            return [held := self.broadcast(pointer)], held
+        if is_arm:  # It multiplies by a lane, unless LLVM sees a load that could fill a register.
+            held = f.value(held.type, f'call {held.type} asm "", "=w,0"({held})')
+        return [held.shuffle([n] * self.lanes) for n in range(count)], held
 
     def gather(self, pointer: Pointer, offsets: Pointer) -> Value:
         """Lane by lane, which on many CPUs is quicker than their own instruction."""

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from jconv._src.backends.native.codegen.integers import IntegerVectors, vectors_for
-from jconv._src.backends.native.codegen.ir import Operand, Pointer, Value, Variable, itemsize
+from jconv._src.backends.native.codegen.ir import WORD, Operand, Pointer, Value, Variable, itemsize
 from jconv._src.backends.native.codegen.long_sums import LongSums, SumBlocks
 from jconv._src.backends.native.codegen.routine import Body, Routine, Static, Table
 from jconv._src.backends.native.codegen.vectors import LINE_BYTES, Simd, Vectors
+from jconv._src.backends.native.kernels.byte_matrices import ByteMatrices
 from jconv._src.backends.native.kernels.epilogues import Cell, Ending, Finish, Finisher, values_of
 from jconv._src.backends.native.kernels.prefetch import Prefetcher
 from jconv._src.backends.native.kernels.tiles import Offsets
@@ -63,6 +65,28 @@ class Block:
 
 
 @dataclass(frozen=True)
+class Pattern:
+    """What is known of a product's terms, which spares it loads."""
+
+    # The terms come in groups of so many: neighbours in the scalars, `step` apart in the vectors.
+    group: Static[int]
+    is_one_run: Static[bool]  # They are all like that, from (0, 0) on.
+    step: int
+
+    @staticmethod
+    def best_group(simd: Simd) -> int:
+        """ARM multiplies by each lane of one load. With 16-bit pairs, the products take longer."""
+        return simd.lanes if simd.width == 16 and simd.pack != 2 else 1
+
+    @classmethod
+    def run(cls, simd: Simd, step: int) -> "Pattern":
+        return cls(cls.best_group(simd), True, step)
+
+
+NO_PATTERN = Pattern(1, False, 0)
+
+
+@dataclass(frozen=True)
 class Product(Routine):
     """sums[r + column] = the sum over (s, v) in `depth` of scalars[a + s] * vectors[v + column],
 
@@ -73,8 +97,7 @@ class Product(Routine):
     block: Static[Block]
     finish: Static[Finish]
     sum_blocks: Static[SumBlocks | None]
-    # If `depth` is (n, n * vector_step) for each n, it need not be read.
-    vector_step: int | None = None
+    pattern: Pattern = NO_PATTERN
 
     def emit(
         self,
@@ -138,35 +161,65 @@ class Product(Routine):
         self, v: Vectors, starts: list[Pointer], vectors: Pointer, depth: Table, first: np.ndarray
     ) -> np.ndarray:
         totals = np.array([[Variable(value) for value in first] for _ in starts])
-        f, prefetcher = v.f, Prefetcher(v.f)
+        f, prefetcher, pattern, group = v.f, Prefetcher(v.f), self.pattern, self.pattern.group
 
-        def step(index: Value) -> None:
-            is_listed = self.vector_step is None
-            in_scalars, in_vectors = (
-                depth.row(index) if is_listed else (index, index * self.vector_step)
-            )
-            loaded = [v.read(vectors + in_vectors + n * v.lanes) for n in range(self.block.vectors)]
-            for start, line in zip(starts, totals, strict=True):
-                scalar = v.broadcast(start + in_scalars)
-                for total, vector in zip(line, loaded, strict=True):
-                    v.add_product(total, scalar, vector)
-                v.hold(scalar, *values_of(line))  # Or LLVM loads all scalars first, and spills.
+        def operands(index: Value) -> tuple[list[Pointer], Pointer]:
+            one, other = (index, index * pattern.step) if pattern.is_one_run else depth.row(index)
+            if group == 1:
+                return [start + one for start in starts], vectors + other
+            # Or LLVM gives each row an addition of its own.
+            size = f.value(WORD, f'call i64 asm "", "=r,0"({one * self.simd.itemsize})')
+            return [(start.to("int8") + size).to(start.dtype) for start in starts], vectors + other
 
-        # Each step fetches one line, which a shallow product outruns with what it writes.
+        add = partial(self._add_group if group > 1 else self._add_term, v, totals)
+        if has_matrices := group > 1 and ByteMatrices.suit(self.simd):
+            matrices = ByteMatrices(v, len(starts), first, pattern.step)
+            add = partial(matrices.add, group)
+        # Each term fetches one line, which a shallow product outruns with what it writes.
         lines = len(starts) * (self.block.vectors * self.simd.width // LINE_BYTES + 1)
         prefetcher.fetch_about(lines - depth.length)
-        fetching = f.minimum(prefetcher.left(), depth.length)
+        fetching, grouped = prefetcher.left() & -group, depth.length & -group
         long_sums = LongSums(totals.flat, self.sum_blocks)
-        for begin, end in long_sums.ranges(depth.length):
+        for begin, end in long_sums.ranges(grouped):
             middle = f.clamp(fetching, begin, end)
             if self.sum_blocks:
                 f.release_registers()  # Or the loop over blocks takes one from these two.
-            for index in f.loop(begin, middle):
-                prefetcher.fetch()
-                step(index)
+            for index in f.loop(begin, middle, group):
+                prefetcher.fetch(group)
+                add(*operands(index))
             prefetcher.close()
-            for index in f.loop(middle, end):
-                step(index)
+            for index in f.loop(middle, end, group):
+                add(*operands(index))
             f.release_registers()
+        if has_matrices:
+            matrices.write_to(totals)
+        for index in f.loop(grouped, depth.length) if group > 1 else ():
+            self._add_term(v, totals, *operands(index))
         long_sums.close()
         return values_of(totals)
+
+    def _add_term(
+        self, v: Vectors, totals: np.ndarray, scalars: list[Pointer], vectors: Pointer
+    ) -> None:
+        loaded = [v.read(vectors + n * v.lanes) for n in range(self.block.vectors)]
+        for at, line in zip(scalars, totals, strict=True):
+            (scalar,), register = v.for_products(at, 1)
+            for total, vector in zip(line, loaded, strict=True):
+                v.add_product(total, scalar, vector)
+            v.hold(register, *values_of(line))  # Or LLVM loads all scalars first, and spills.
+
+    def _add_group(
+        self, v: Vectors, totals: np.ndarray, scalars: list[Pointer], vectors: Pointer
+    ) -> None:
+        """The sums and each row's scalars leave two registers for the vectors."""
+        rows = [v.for_products(at, self.pattern.group)[0] for at in scalars]
+        for column, start in zip(
+            zip(*rows, strict=True), vectors.walk(self.pattern.step), strict=False
+        ):
+            for first in range(0, self.block.vectors, 2):
+                part = totals[:, first : first + 2]
+                loaded = [v.read(start + n * v.lanes) for n in range(first, first + part.shape[1])]
+                for scalar, line in zip(column, part, strict=True):
+                    for total, vector in zip(line, loaded, strict=True):
+                        v.add_product(total, scalar, vector)
+                v.hold(*values_of(part).flat)

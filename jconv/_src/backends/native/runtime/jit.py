@@ -4,6 +4,9 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
+from jconv._src.backends.native import system
+from jconv._src.backends.native.codegen import machine
+
 
 class Compiler:
     """Not for two threads at once."""
@@ -15,9 +18,12 @@ class Compiler:
         llvm.initialize_native_asmprinter()
         llvm.initialize_native_asmparser()
         self._llvm = llvm
-        self._machine = llvm.Target.from_default_triple().create_target_machine(
-            llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), opt=2, jit=True
+        triple, cpu, features = machine.current()
+        self._machine = llvm.Target.from_triple(triple).create_target_machine(
+            cpu, ",".join(features), opt=2, jit=True
         )
+        for name, address in system.symbol_addresses().items():
+            llvm.add_symbol(name, address)
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._machine)
 
     def optimized(self, text: str) -> Any:

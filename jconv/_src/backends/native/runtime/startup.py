@@ -6,7 +6,7 @@ from functools import cache
 import jax
 import numpy as np
 
-from jconv._src.backends.native.runtime import handler, host
+from jconv._src.backends.native.runtime import handler, host, self_check
 from jconv._src.backends.native.runtime.program import Program
 from jconv._src.compat import run_on_the_cpu, why_no_primitives
 from jconv._src.core import rates
@@ -20,6 +20,8 @@ def start() -> str | None:
         obstacle = why_no_primitives() or host.describe()
         if isinstance(obstacle, str):
             return obstacle
+        if failure := self_check.why_it_failed():
+            return failure
         handler.register()
     except Exception as error:  # Whatever a new version breaks, the ops must still run.
         return f"starting it raised {error!r}"

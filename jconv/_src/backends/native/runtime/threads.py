@@ -7,6 +7,7 @@ have begun, so a busy or absent pool cannot block it.
 
 from enum import IntEnum
 
+from jconv._src.backends.native import system
 from jconv._src.backends.native.codegen.ir import WORD, Function, Operand, Pointer, Value
 from jconv._src.backends.native.codegen.routine import EXTRAS, FIND, SCRATCH
 
@@ -52,7 +53,7 @@ def wait_for(job: Pointer, tasks: Operand) -> None:
         f.pause()
         spins.set(spins.get() + 1)
         with f.when(spins.get() > SPINS):
-            f.invoke("sched_yield")
+            f.invoke(system.yield_function())
 
 
 def release(job: Pointer) -> None:

@@ -52,5 +52,5 @@ def header() -> Path:
 @cache
 def version() -> tuple[int, ...]:
     """The installed interface's, or () if its header is missing."""
-    text = header().read_text() if header().is_file() else ""
+    text = header().read_text("utf-8") if header().is_file() else ""
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", text)))
