@@ -34,7 +34,8 @@ ARM = $(abspath $(VENV))/arm
 ARM_CPU ?= max,sve=off,pauth=off
 EMULATED_TESTS = -m pytest -q -p no:cacheprovider -n auto $(or $(ARGS),tests/native)
 test-arm: $(ARM)/.ready
-	PYTHONPATH="$(ARM)/wheels:$(CURDIR)" QEMU_CPU=$(ARM_CPU) $(ARM)/bin/emulated $(EMULATED_TESTS)
+	PYTHONPATH="$(ARM)/wheels:$(CURDIR)" QEMU_CPU=$(ARM_CPU) JCONV_LANES=4 \
+	  JCONV_SWEEP=$(or $(SEEDS),0:24) $(ARM)/bin/emulated $(EMULATED_TESTS)
 
 WHEELS = $(BIN)/python -m pip install --quiet --only-binary :all: jax chex llvmlite pytest pytest-xdist
 $(ARM)/.ready: | $(BIN)/python

@@ -34,11 +34,13 @@ ON_WINDOWS = sys.platform == "win32"
 LIBC = ctypes.CDLL("kernel32" if ON_WINDOWS else None)
 NO_RESERVE, NO_ACCESS = 0x4000 if sys.platform == "linux" else 0, 1
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux and glibc")
+ONLY_LANES = int(os.environ.get("JCONV_LANES", 0))  # Spends all seeds on one width.
 FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
 
 def cpu_with(lanes, cache_bytes=1 << 20, threads=2, sums_bytes=False):
     """NEON, AVX2 or AVX-512. No test depends on the CPU that it runs on."""
+    lanes = ONLY_LANES or lanes
     return Cpu(4 * lanes, 16 if lanes == 8 else 32, cache_bytes, threads, sums_bytes)
 
 

@@ -5,7 +5,7 @@ import re
 import subprocess
 
 import pytest
-from harness import cpu_with, needs_native
+from harness import needs_native
 from machines import GRAVITON_2, GRAVITON_3, ICE_LAKE, LINUX_M1, ZEN_2, assembly_for
 
 from jconv._src.backends.native.codegen.long_sums import SumBlocks
@@ -13,6 +13,7 @@ from jconv._src.backends.native.codegen.vectors import Simd
 from jconv._src.backends.native.kernels.epilogues import Finish
 from jconv._src.backends.native.kernels.product import MAX_VECTORS, Block, Pattern, Product
 from jconv._src.core.formula import IDENTITY
+from jconv._src.core.target import Cpu
 
 pytestmark = needs_native
 MCA = os.environ.get("JCONV_MCA")
@@ -23,9 +24,8 @@ ARM = pytest.mark.parametrize("machine", [GRAVITON_2, GRAVITON_3, LINUX_M1], ids
 
 def product_loops(machine, simd, opcode, vectors=4, terms=999, group=1, is_one_run=False):
     """Those of the taller block come first: with prefetching, and without."""
-    block = Block.best(
-        cpu_with(simd.width // 4, sums_bytes=simd.pack == 4), simd, vectors * simd.lanes
-    )
+    cpu = Cpu(simd.width, 16 if simd.width == 32 else 32, 1 << 20, 2, simd.pack == 4)
+    block = Block.best(cpu, simd, vectors * simd.lanes)
     finish, pattern = Finish(IDENTITY, simd.dtype), Pattern(group, is_one_run, "word")
     text = assembly_for(machine, Product(simd, block, finish, SumBlocks.of(terms, simd), pattern))
     return [body for body, _ in INNERMOST_LOOP.findall(text) if body.count(opcode) > MAX_VECTORS]

@@ -140,13 +140,13 @@ def test_export_with_a_symbolic_batch(operands, name):
     assert_close(exported.call(x[:3], w), step(x[:3], w))
 
 
-def test_data_parallel_step_across_two_processes(rng, tmp_path):
-    x, w = normal(rng, 4, 2, 5), normal(rng, 2, 3, 4)
+def test_a_step_across_two_processes(rng, tmp_path):
+    x, w = normal(rng, 4, 2, 10), normal(rng, 2, 3, 4)
     np.savez(tmp_path / "inputs.npz", x=x, w=w)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, Path(__file__).with_name("data_parallel_step.py"), address, tmp_path]
+    command = [sys.executable, Path(__file__).with_name("distributed_step.py"), address, tmp_path]
     workers = [subprocess.Popen([*command, str(rank)]) for rank in range(2)]
     try:
         assert [worker.wait(timeout=180) for worker in workers] == [0, 0]
@@ -155,5 +155,5 @@ def test_data_parallel_step_across_two_processes(rng, tmp_path):
             worker.kill()
     window = ([2], [(1, 1)], [1])
     gradient = oracle.weight_grad(2 * oracle.conv_transpose(x, w, *window), x, (4,), *window)
-    for rank in range(2):
-        assert_close(np.load(tmp_path / f"weight{rank}.npy"), w - 0.01 * gradient)
+    weights = list(map(np.load, tmp_path.glob("weight*.npy")))
+    assert_close(weights, [w - 0.01 * gradient] * 8)

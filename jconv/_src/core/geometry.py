@@ -67,6 +67,24 @@ def named_cropping(name: str, window: int, stride: int) -> Pair:
     return split_padding(total, extra_first=name == "same_lower")
 
 
+def cells_read(windows: range, window: int, stride: int, before: int) -> range:
+    """Of an image with no ends."""
+    start = windows.start * stride - before
+    return range(start, start + covered_size(len(windows), window, stride))
+
+
+def windows_reading(cells: range, window: int, stride: int, before: int) -> range:
+    """Of a grid with no ends. If none does, it is the next."""
+    first = ceil_div(cells.start + before - window + 1, stride)
+    return range(first, max(first + 1, ceil_div(cells.stop + before, stride)))
+
+
+def within(cells: range, size: int) -> range:
+    """Those that an axis has, or else its nearest one."""
+    first = min(max(cells.start, 0), size - 1)
+    return range(first, max(first + 1, min(cells.stop, size)))
+
+
 def with_item(values: tuple[Any, ...], axis: int, value: Any) -> tuple[Any, ...]:
     return (*values[:axis], value, *values[axis + 1 :])
 
@@ -162,6 +180,13 @@ class Geometry:
             name: with_item(getattr(self, name), axis, value) for name, value in values.items()
         }
         return replace(self, **changes)
+
+    def part(self, axis: int, cells: range, windows: range) -> Self:
+        """Only these on one axis. Any other cell counts as padding."""
+        stride = self.stride[axis]
+        before = self.padding[axis][0] + cells.start - windows.start * stride
+        after = covered_size(len(windows), self.window[axis], stride) - len(cells) - before
+        return self.with_axis(axis, size=len(cells), grid=len(windows), padding=(before, after))
 
     def on_axes(self, axes: slice) -> Self:
         per_axis = ("size", "grid", "kernel", "stride", "dilation", "padding")

@@ -1,6 +1,6 @@
 """What a pooling is asked to compute."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd, prod
 from typing import Any, Literal
 
@@ -73,6 +73,13 @@ class Span:
     @property
     def padding(self) -> Pair:
         return self.before, self.stop(self.count - 1) - self.size
+
+    def part(self, cells: range, windows: range) -> "Span":
+        """Only these, of a regular span. Any other cell counts as padding."""
+        low, high = self.start(windows[0]), self.stop(windows[-1])
+        first, end = (min(max(n, low), high) - cells.start for n in self.counted)
+        changes = {"size": len(cells), "count": len(windows), "before": cells.start - low}
+        return replace(self, counted=(first, end), **changes)
 
 
 @dataclass(frozen=True)

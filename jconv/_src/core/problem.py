@@ -106,6 +106,16 @@ class Problem:
         )
 
     @property
+    def may_be_causal(self) -> bool:
+        """Of a kernel along one axis, whose caller may have padded the input or may crop it."""
+        g = self.geometry
+        axes = [axis for axis in zip(g.window, g.padding, strict=True) if axis[0] > 1]
+        if len(axes) != 1 or self.op == "weight_grad":
+            return False
+        ((window, (before, after)),) = axes
+        return min(before, after) <= 0 or before >= window - 1
+
+    @property
     def is_strict(self) -> bool:
         """Whether the caller rules out extra rounding, and any spreading of an inf or NaN."""
         return lax.Precision.HIGHEST in (self.precision or ())

@@ -65,6 +65,17 @@ class Taps:
         cells = np.arange(len(results)) + (self.starts + self.lengths - self.ends)[results]
         return Taps.of_entries(self.count, self.size, cells, results, self.weights)
 
+    def part(self, results: range) -> tuple["Taps", range]:
+        """Only these results, and the cells that they read."""
+        own = slice(results.start, results.stop)
+        starts, lengths = self.starts[own], self.lengths[own]
+        reads = lengths > 0
+        first = int(starts[reads].min(initial=self.size - 1))
+        cells = range(first, int((starts + lengths)[reads].max(initial=first + 1)))
+        ends = np.cumsum(lengths)
+        weights = self.weights[self.ends[own.start] - lengths[0] :][: ends[-1]]
+        return Taps(len(cells), (starts - first) * reads, ends, weights), cells
+
     def rows(self) -> tuple[np.ndarray, np.ndarray]:
         """As `of` takes them. A short row is filled up with weights of 0."""
         steps = np.arange(max(1, self.longest))

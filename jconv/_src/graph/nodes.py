@@ -72,9 +72,12 @@ def is_native(node: Equation, lowering: Lowering) -> bool:
 
 
 def differs_from_lax(node: Equation, lowering: Lowering) -> bool:
-    return (
-        is_native(node, lowering) or getattr(plan_of(node, lowering), "algorithm", "lax") != "lax"
-    )
+    """XLA's other forms do not count among several devices, where they might gather an array."""
+    if is_native(node, lowering):
+        return True
+    here = lowering.at(node)
+    is_whole = here.knows_shards and not here.partitioned
+    return is_whole and getattr(plan_of(node, lowering), "algorithm", "lax") != "lax"
 
 
 def has_a_plan(node: Equation) -> bool:

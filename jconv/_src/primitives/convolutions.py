@@ -14,17 +14,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jconv._src.compat.shards import on_shards
 from jconv._src.core.dtypes import accumulation_dtype, common_dtype
 from jconv._src.core.formula import IDENTITY
-from jconv._src.core.geometry import Geometry, Ints
+from jconv._src.core.geometry import Geometry, Ints, cells_read, windows_reading, within
 from jconv._src.core.layouts import axes_of, permuted_shape, split_axis
 from jconv._src.core.plan import Plan
 from jconv._src.core.problem import ARRAYS, Op, Precision, Problem
 from jconv._src.core.requantization import Requantization
 from jconv._src.options import Options
 from jconv._src.planning.choice import choose
+from jconv._src.primitives.halos import Part
 from jconv._src.primitives.linear_op import Call, LinearOp, MappedAxes
+from jconv._src.primitives.shards import Sharing, on_shards
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,36 +108,57 @@ def run(op: Op, call: ConvCall, a: Array, b: Array, *extras: Array) -> Array:
 
 
 def _run_on_shards(p: Problem, call: ConvCall, *arrays: Array) -> Array:
-    """Devices may share out the batch, and the groups or else the channels."""
+    """Devices may share out the batch, space, and the groups or else the channels."""
     g, (*operands, result) = p.geometry, list(ARRAYS[p.op])
     outputs, inputs = (axes_of(p.weight_order, g.rank + 2)[letter][0] for letter in "OI")
     of_x, of_y = ("g", "g") if g.groups > 1 else ("i", "o")
+    space = {g.first_spatial_axis + n: f"s{n}" for n in range(g.rank)}
     factors = {
-        "x": {0: "n", g.channel_axis: of_x},
-        "y": {0: "n", g.channel_axis: of_y},
+        "x": {0: "n", g.channel_axis: of_x, **space},
+        "y": {0: "n", g.channel_axis: of_y, **space},
         "w": {outputs: of_y} if g.groups > 1 else {outputs: "o", inputs: "i"},
     }
-    sizes = {"n": p.batch} | (
-        {"g": g.groups} if g.groups > 1 else {"o": p.y_channels, "i": p.x_channels}
-    )
+    sizes = {
+        "n": p.batch,
+        **dict(zip(space.values(), g.size if result == "x" else g.grid, strict=True)),
+    }
+    channels = {"g": g.groups} if g.groups > 1 else {"o": p.y_channels, "i": p.x_channels}
     made = of_y if result == "y" else of_x
-    if p.epilogue:  # It needs whole sums.
-        sizes = {name: sizes[name] for name in ("n", made)}
+    sizes |= {made: channels[made]} if p.is_integer else channels  # It needs whole sums.
     extras = [
         factors[result] if array.ndim > 1 else {0: made} if array.ndim else {}
         for array in arrays[2:]
     ]
+    fused = len(call.epilogue.operands)
 
-    def on_shard(first: Array, *rest: Array) -> Array:
-        groups = max(1, g.groups * first.shape[g.channel_axis] // p.shapes[0][g.channel_axis])
-        target = replace(call.target, partitioned=False)
-        return run(
-            p.op, replace(call, target=target, geometry=replace(g, groups=groups)), first, *rest
-        )
+    def on_shard(own: ConvCall, a: Array, b: Array, *rest: Array) -> Array:
+        groups = max(1, g.groups * a.shape[g.channel_axis] // p.shapes[0][g.channel_axis])
+        own = replace(own, geometry=replace(own.geometry, groups=groups))
+        return run(p.op, own, a, b, *rest[fused - len(own.epilogue.operands) :])
+
+    def finish(sums: Array, *arrays: Array) -> Array:
+        return call.epilogue.evaluate(sums, *arrays[2:][:fused])[0].astype(call.dtype)
 
     listed = [*(factors[name] for name in operands), *extras, factors[result]]
-    kept = [{axis: name for axis, name in own.items() if name in sizes} for own in listed]
-    return on_shards(on_shard, arrays, p.shapes[2], kept, sizes)
+    sharing = Sharing(
+        factors=[{axis: name for axis, name in own.items() if name in sizes} for own in listed],
+        sizes=sizes,
+        cuts={name: partial(_part, p, axis) for axis, name in enumerate(space.values())},
+        unfused=(replace(call, dtype=p.sum_dtype, epilogue=IDENTITY), finish),
+    )
+    return on_shards(on_shard, call, arrays, p.shapes[2], sharing)
+
+
+def _part(p: Problem, axis: int, call: ConvCall, own: range, has_zeros: bool) -> Part:
+    """`own` are cells of the image for a data gradient, and otherwise windows."""
+    g, is_adjoint = call.geometry, p.op == "data_grad"
+    steps = g.window[axis], g.stride[axis], g.padding[axis][0]
+    read = (windows_reading if is_adjoint else cells_read)(own, *steps)
+    if p.is_integer or not has_zeros:  # Otherwise the devices at the ends are like the others.
+        read = within(read, (g.grid if is_adjoint else g.size)[axis])
+    part = g.part(axis, own, read) if is_adjoint else g.part(axis, read, own)
+    is_causal = call.causal or (p.may_be_causal and call.algorithm is None)
+    return Part(replace(call, geometry=part, causal=is_causal), {0: read})
 
 
 def _result_shape(op: Op, call: ConvCall, *shapes: Ints) -> Ints:

@@ -11,14 +11,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jconv._src.compat.primitives import define_primitive, define_tangent
-from jconv._src.compat.shards import on_shards
-from jconv._src.core.geometry import Ints
+from jconv._src.core.geometry import Ints, cells_read, windows_reading, with_item, within
 from jconv._src.core.plan import Plan
 from jconv._src.core.pooling import Pooling, PoolOp, PoolProblem
 from jconv._src.options import Options
 from jconv._src.planning.choice import choose_pooling
 from jconv._src.planning.targets import target_of
+from jconv._src.primitives.halos import Part
 from jconv._src.primitives.linear_op import PREFIX, Call, LinearOp, MappedAxes, result_type
+from jconv._src.primitives.shards import Sharing, on_shards
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,13 +51,32 @@ def _run(call: PoolCall, *arrays: Array) -> Array:
     problem = call.problem(arrays[0].shape)
     plan = call.plan(problem)
     if plan.backend == "native" and call.target.partitioned:
-        on_shard = partial(_run, replace(call, target=replace(call.target, partitioned=False)))
-        axes = {axis: f"a{axis}" for axis in range(arrays[0].ndim) if axis not in call.pooling.axes}
-        sizes = {name: problem.image_shape[axis] for axis, name in axes.items()}
-        return on_shards(on_shard, arrays, problem.result_shape, [axes] * (len(arrays) + 1), sizes)
+        shape, names = problem.result_shape, {axis: f"a{axis}" for axis in range(arrays[0].ndim)}
+        cuts = {names[axis]: partial(_part, n) for n, axis in enumerate(call.pooling.axes)}
+        sizes = dict(zip(names.values(), shape, strict=True))
+        return on_shards(
+            _run, call, arrays, shape, Sharing([names] * (len(arrays) + 1), sizes, cuts)
+        )
     result = plan.recipe(problem, call.target, *arrays)
     chex.assert_shape(result, problem.result_shape)
     return result
+
+
+def _part(index: int, call: PoolCall, own: range, _: bool) -> Part:
+    """`own` are cells of the result, on the axis of one span."""
+    pooling, span = call.pooling, call.pooling.spans[index]
+    steps = span.stride + span.overhang, span.stride, span.before
+    windows = within(windows_reading(own, *steps), span.count) if call.op == "spread" else own
+    cells = within(cells_read(windows, *steps), span.size)
+    if call.op == "spread":  # To find a maximum takes its whole window.
+        cells = (
+            range(min(cells.start, own.start), max(cells.stop, own.stop)) if pooling.is_max else own
+        )
+    spans = with_item(pooling.spans, index, span.part(cells, windows))
+    part = replace(call, pooling=replace(pooling, spans=spans))
+    return (
+        Part(part, {0: windows, 1: cells}, cells) if call.op == "spread" else Part(part, {0: cells})
+    )
 
 
 def _result_shape(call: PoolCall, shape: Ints, *_: Ints) -> Ints:

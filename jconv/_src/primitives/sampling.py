@@ -1,7 +1,7 @@
 """Resampling by known taps, whose adjoint is the same op transposed; and unpooling."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jconv._src.compat.shards import on_shards
 from jconv._src.core.dtypes import accumulation_dtype
 from jconv._src.core.formula import IDENTITY, Formula
 from jconv._src.core.geometry import Ints
@@ -21,7 +20,9 @@ from jconv._src.core.resampling import MAX_AXES, ResampleProblem, Resampling, Ta
 from jconv._src.core.warping import IndexedProblem
 from jconv._src.options import Options
 from jconv._src.planning.choice import choose_sampling
+from jconv._src.primitives.halos import Part
 from jconv._src.primitives.linear_op import Call, LinearOp, MappedAxes
+from jconv._src.primitives.shards import Sharing, on_shards
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,10 @@ class SamplingCall(Call, ABC):
     @abstractmethod
     def shared_axes(self, p: Any) -> list[Sequence[int]]:
         """For each operand and then the result, the axes that devices may share out."""
+
+    def cuts(self) -> dict[int, Callable[..., Part]]:
+        """For those of them on which it reads a neighbour's cells."""
+        return {}
 
     @property
     def transposed(self) -> bool:
@@ -69,9 +74,10 @@ class SamplingCall(Call, ABC):
             {n: result[axis] for n, axis in enumerate(operand.axes) if axis in result}
             for operand in self.epilogue.operands
         ]
-        on_shard = replace(self, target=replace(self.target, partitioned=False)).run
         sizes = {name: p.result_shape[axis] for axis, name in result.items()}
-        return on_shards(on_shard, arrays, p.result_shape, [*operands, *extras, result], sizes)
+        cuts = {result[axis]: cut for axis, cut in self.cuts().items()}
+        sharing = Sharing([*operands, *extras, result], sizes, cuts)
+        return on_shards(SamplingCall.run, self, arrays, p.result_shape, sharing)
 
 
 def sampled_shape(call: SamplingCall, *shapes: Ints) -> Ints:
@@ -89,7 +95,10 @@ class ResampleCall(SamplingCall):
         return ResampleProblem(self.resampling, x.shape, x.dtype, self.dtype, self.epilogue)
 
     def shared_axes(self, p: ResampleProblem) -> list[Sequence[int]]:
-        return [[a for a in range(len(p.source_shape)) if a not in self.resampling.axes]] * 2
+        return [range(len(p.source_shape))] * 2
+
+    def cuts(self) -> dict[int, Callable[..., Part]]:
+        return {axis: partial(_resampled_part, axis) for axis in self.resampling.taps}
 
     @property
     def transposed(self) -> bool:
@@ -98,6 +107,13 @@ class ResampleCall(SamplingCall):
     @property
     def fuses(self) -> bool:
         return True
+
+
+def _resampled_part(axis: int, call: ResampleCall, results: range, _: bool) -> Part:
+    taps, axes = call.resampling.taps, call.resampling.axes
+    taps[axis], cells = taps[axis].part(results)
+    resampling = Resampling(axes.start, tuple(map(taps.get, axes)))
+    return Part(replace(call, resampling=resampling), {0: cells})
 
 
 def resampled(

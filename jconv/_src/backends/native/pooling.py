@@ -37,6 +37,9 @@ def plan(p: PoolProblem, target: Target) -> Plan | str:
         return "its indices do not fill the lanes of float64"
     if p.op == "pick" or len(p.pooling.spans) > 3 or 0 in (*p.image_shape, *p.windows_shape):
         return "there is no native kernel for an empty array, over three axes, or forward mode"
+    is_local = all(span.is_regular and span.count > (span.size > 1) for span in p.pooling.spans)
+    if target.partitioned and (p.op == "find" or not is_local):
+        return "on sharded space, a halo could not give its indices, or its long or uneven windows"
     return _cheapest(p, target.native)
 
 

@@ -73,18 +73,7 @@ def plan(p: Problem, target: Target) -> Plan | str | None:
     if not isinstance(found, Plan):
         return None
     is_thin = (p.y_channels if p.op == "data_grad" else p.x_channels) < FEWEST_CHANNELS
-    return replace(found, cost=inf) if p.is_strict or _may_be_causal(p) or is_thin else found
-
-
-def _may_be_causal(p: Problem) -> bool:
-    """Of a kernel along one axis, whose caller may have padded the input, or may crop the end."""
-    g = p.geometry
-    (window, (before, after)), *others = [
-        axis for axis in zip(g.window, g.padding, strict=True) if axis[0] > 1
-    ]
-    if others or p.op == "weight_grad":
-        return False
-    return min(before, after) <= 0 or before >= window - 1
+    return replace(found, cost=inf) if p.is_strict or p.may_be_causal or is_thin else found
 
 
 def _forms(view: View, simd: Simd, cpu: Cpu) -> Iterator[Form]:
