@@ -14,6 +14,7 @@ nav:
   - porting.md
   - jax.md
   - algorithms.md
+  - systems.md
   - benchmarks.md
   - glossary.md
   - reference.md

@@ -49,6 +49,8 @@ def test_every_kernel_applies_it(rng, activation, lanes):
 @every_activation
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_it_is_accurate_over_the_whole_range(activation, dtype):
+    if np.finfo(np.longdouble).eps == np.finfo(dtype).eps:
+        pytest.skip("this system has no wider type for the reference")
     magnitudes = np.concatenate(
         [np.logspace(-30, 30, 500), np.linspace(0, 80, 1500), [np.inf, np.nan]]
     )

@@ -7,7 +7,17 @@ import jax
 import numpy as np
 import pytest
 from cases import assert_close, layer
-from harness import NATIVE, Pool, Task, call_handler, cpu_with, guarded, needs_native, run_python
+from harness import (
+    NATIVE,
+    Pool,
+    Task,
+    call_handler,
+    cpu_with,
+    guarded,
+    needs_linux,
+    needs_native,
+    run_python,
+)
 
 import jconv
 from jconv._src.backends.native import system
@@ -355,6 +365,7 @@ def run_in_place(plan, problem, *operands):
     return results[0]
 
 
+@needs_linux
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize("name", ["blocked", "planar", "depthwise"])
 def test_reads_beyond_2_to_the_32_elements(rng, name, last):

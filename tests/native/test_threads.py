@@ -122,7 +122,7 @@ def test_a_busy_or_absent_pool_cannot_hang_a_call(rng, behaviour, op):
     assert (len(pool.threads), pool.open_errors) == (3 if behaviour == "busy" else 0, 0)
 
 
-@needs_linux
+@pytest.mark.skipif(not hasattr(LIBC, "mallinfo2"), reason="it needs glibc 2.33")
 @pytest.mark.parametrize("behaviour", ["busy", "refusing", "absent"])
 def test_calls_leak_no_memory(rng, behaviour):
     class Heap(ctypes.Structure):

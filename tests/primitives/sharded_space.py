@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from contextlib import suppress
 from functools import partial
 
 os.environ |= {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
@@ -129,7 +130,9 @@ def check(kind, seed):
 
     with jconv.options(native=False):
         whole = jax.jit(partial(step, is_sharded=False))(x, w)
-        plain = jax.jit(step).lower(x, w).compile().as_text()
+        plain = ""
+        with suppress(jax.errors.JaxRuntimeError):  # XLA fails on a few dilated, uneven shards.
+            plain = jax.jit(step).lower(x, w).compile().as_text()
     compiled = jax.jit(jconv.accelerate(step)).lower(x, w).compile()
     for found, expected in zip(*map(jax.tree.leaves, (compiled(x, w), whole)), strict=True):
         scale = max(np.sqrt(x.size), np.abs(expected).max())

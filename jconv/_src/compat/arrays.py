@@ -42,7 +42,7 @@ def _noting_loans(export: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(export)
     def lend(array: Any, *args: Any, **kwargs: Any) -> Any:
         capsule = export(array, *args, **kwargs)
-        if array.platform() == "cpu":
+        if array.device.platform == "cpu":
             _lent[address := array.unsafe_buffer_pointer()] = array
             for listener in on_lending:
                 listener(address)

@@ -89,7 +89,5 @@ def _with_mesh(given: dict[str, Any]) -> Any:
 
 def _meshes(given: dict[str, Any]) -> Iterator[Any]:
     values = [*(given.get("arg_shardings") or ()), *(given.get("result_shardings") or ())]
-    for equation in jaxprs.all_equations(given["jaxpr"]):
-        for value in equation.params.values():
-            values += value if isinstance(value, tuple) else [value]
+    values += jaxprs.parameter_values(given["jaxpr"])
     return (value.mesh for value in values if isinstance(value, jax.sharding.NamedSharding))

@@ -57,12 +57,17 @@ def all_equations(jaxpr: Jaxpr) -> Iterator[Equation]:
             yield from all_equations(inner)
 
 
+def parameter_values(jaxpr: Jaxpr) -> Iterator[Any]:
+    """Of all its equations, with each tuple spread out."""
+    for equation in all_equations(jaxpr):
+        for value in equation.params.values():
+            yield from value if isinstance(value, tuple) else [value]
+
+
 def names_a_mesh(jaxpr: Jaxpr) -> bool:
     """Whether the program may run on several devices."""
     values = [getattr(atom.aval, "sharding", None) for atom in opened(jaxpr).invars]
-    for equation in all_equations(jaxpr):
-        for value in equation.params.values():
-            values += value if isinstance(value, tuple) else [value]
+    values += parameter_values(jaxpr)
     meshes = (v.mesh if isinstance(v, jax.sharding.NamedSharding) else v for v in values)
     kinds = jax.sharding.Mesh | jax.sharding.AbstractMesh
     every = [jax.sharding.get_abstract_mesh(), *meshes]
