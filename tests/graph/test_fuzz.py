@@ -70,7 +70,7 @@ def test_a_random_program(seed, monkeypatch):
         monkeypatch.setattr(rates, "LEAST_PACKED_BYTES", 0)
         monkeypatch.setattr(layouts, "is_cheaper", lambda *_: True)
         monkeypatch.setattr(joins, "_is_worth_a_kernel", lambda *_: True)
-        monkeypatch.setattr(costs, "map_cycles", lambda problem: np.inf)
+        monkeypatch.setattr(costs, "map_cycles", lambda *_: np.inf)
         monkeypatch.setattr(costs, "pooling_cycles", lambda problem: np.inf)
     transform = TRANSFORMS[seed % len(TRANSFORMS)]
     function, arrays = random_program(seed, is_differentiated=seed % 2)

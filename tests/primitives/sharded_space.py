@@ -1,12 +1,9 @@
 """Seeded programs on four devices, for test_halos.py: KIND FIRST_SEED END_SEED."""
 
-import os
 import re
 import sys
 from contextlib import suppress
 from functools import partial
-
-os.environ |= {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
 
 import jax
 import jax.numpy as jnp
@@ -144,6 +141,8 @@ def check(kind, seed):
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 4)
     kind, exchanges = globals()[sys.argv[1]], 0
     for seed in range(*map(int, sys.argv[2:])):
         print("seed", seed, file=sys.stderr)

@@ -14,11 +14,15 @@ _MACHINES = {"Linux": ("x86_64", "aarch64"), "Windows": ("AMD64",), "Darwin": ("
 
 # By library, what generated code may call. LLVM adds such calls to clear and to copy memory, and on
 # Windows to touch each page of a large frame.
-_STANDARD = "calloc free memcpy memmove memset sin sinf cos cosf"
+_MEMORY, _MATH = "calloc free memcpy memmove memset", "sin sinf cos cosf"
 SYMBOLS: dict[str, dict[str | None, str]] = {
-    "Linux": {None: f"{_STANDARD} sched_yield getpid madvise process_vm_readv"},
-    "Darwin": {None: f"{_STANDARD} sched_yield bzero"},
-    "Windows": {"ucrtbase": _STANDARD, "kernel32": "SwitchToThread", "ntdll": "__chkstk"},
+    "Linux": {None: f"{_MEMORY} sched_yield getpid madvise process_vm_readv", "libm.so.6": _MATH},
+    "Darwin": {None: f"{_MEMORY} {_MATH} sched_yield bzero"},
+    "Windows": {
+        "ucrtbase": f"{_MEMORY} {_MATH}",
+        "kernel32": "SwitchToThread",
+        "ntdll": "__chkstk",
+    },
 }
 
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # A container's time, and the period that it is for.
